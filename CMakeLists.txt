@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.24)
+project(jax_tbe LANGUAGES CXX)
+
+option(JAX_TBE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+function(package_directory variable package)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE directory OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${directory}" PARENT_SCOPE)
+endfunction()
+package_directory(nanobind_directory nanobind)
+package_directory(jaxlib_directory jaxlib)
+find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_directory}/cmake" NO_DEFAULT_PATH)
+
+# Include paths and flags for all of our own code.
+add_library(tbe_options INTERFACE)
+target_include_directories(tbe_options INTERFACE "${PROJECT_SOURCE_DIR}")
+target_include_directories(tbe_options SYSTEM INTERFACE "${jaxlib_directory}/include")
+target_link_libraries(tbe_options INTERFACE Threads::Threads)
+target_compile_options(tbe_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>"
+                       "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAX_TBE_WERROR}>>:-Werror>")
+
+add_subdirectory(xla_ffi)

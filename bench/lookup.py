@@ -1,0 +1,28 @@
+"""Times the float lookup beside FBGEMM, a loop of torch's embedding_bag, and plain JAX."""
+
+from absl import app
+
+from bench import options, workloads
+from bench.harness import OURS
+from bench.report import Report
+
+CONTENDERS = {
+    OURS: "bench.contenders.ours:lookup",
+    "fbgemm": "bench.contenders.fbgemm:lookup",
+    "torch": "bench.contenders.torch_loop:lookup",
+    "jax": "bench.contenders.plain_jax:lookup",
+}
+
+
+def main(_: list[str]) -> None:
+    chosen = workloads.select(options.WORKLOADS.value)
+    report = Report(f"{options.DTYPE.value} lookup", CONTENDERS)
+    for workload in chosen:
+        how = options.from_flags(report.machine.platform, workload)
+        moved = workload.least_bytes(workload.dim * how.itemsize, 1, how.itemsize)
+        report.run(workload.name, (workload, how), moved, how.tolerance)
+    report.finish()
+
+
+if __name__ == "__main__":
+    app.run(main)

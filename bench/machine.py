@@ -1,0 +1,57 @@
+"""What the benchmarks run on, and how fast its memory is."""
+
+import concurrent.futures
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bench import harness
+
+
+@dataclasses.dataclass
+class Machine:
+    platform: str  # "cpu" or "gpu": where JAX runs, and so where the peers must.
+    description: str
+    bandwidth: float  # Bytes a second.
+    versions: dict[str, str]
+
+
+def measure() -> Machine:
+    with harness.worker() as pool:
+        return pool.submit(_measure).result()
+
+
+def _best_seconds(call: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _measure() -> Machine:
+    import jax
+
+    from jax_tbe._native import cpu
+
+    wanted = ("jax", "torch", "fbgemm-gpu-cpu", "fbgemm_gpu_cpu")
+    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
+    device = jax.devices()[0]
+    if device.platform == "cpu":  # Every core reads its share of a buffer far larger than cache.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        data = np.ones(1 << 28, np.int32)
+        with concurrent.futures.ThreadPoolExecutor(cores) as threads:
+            parts = np.array_split(data, cores or 1)
+            seconds = _best_seconds(lambda: list(threads.map(np.max, parts)))
+        description = f"{cores} {platform.machine()} cores, {cpu.INSTRUCTION_SET}"
+        return Machine("cpu", description, data.nbytes / seconds, versions)
+    array, add = jax.numpy.ones(1 << 30), jax.jit(lambda x: x + 1)
+    seconds = _best_seconds(lambda: add(array).block_until_ready())
+    return Machine("gpu", device.device_kind, 2 * array.nbytes / seconds, versions)

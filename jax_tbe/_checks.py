@@ -1,0 +1,108 @@
+"""Trace-time checks of arguments. Each error names the argument, what it needs and what it got."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_tbe._native import cpu
+
+AnyArray: TypeAlias = jax.Array | np.ndarray
+
+FLOAT_DTYPES = (np.dtype(jnp.float32), np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+MAX_COUNT: int = cpu.MAX_COUNT
+MAX_DIM: int = cpu.MAX_DIM
+MAX_TABLES: int = cpu.MAX_TABLES
+
+
+def describe(value: Any) -> str:
+    """A short account of a value, for an error message."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """`value` as a Python int in [low, high]."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected a static integer, got {describe(value)}") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name}: expected {low} to {high}, got {number}")
+    return number
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def integers(name: str, values: Any, low: int, high: int) -> tuple[int, ...]:
+    """A sequence of Python ints in [low, high], one a table or feature."""
+    if not is_sequence(values):
+        raise TypeError(f"{name}: expected a sequence of integers, got {describe(values)}")
+    integer(f"len({name})", len(values), 1, MAX_TABLES)
+    return tuple(integer(f"{name}[{i}]", value, low, high) for i, value in enumerate(values))
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype:
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        found = dtype
+    if not isinstance(found, np.dtype) or found not in FLOAT_DTYPES:
+        raise TypeError(f"{name}: expected float32, bfloat16 or float16, got {found}")
+    return found
+
+
+def table_shapes(tables: Sequence[AnyArray]) -> tuple[tuple[int, int], ...]:
+    """Each table's (rows, dim), once `tables` is seen to be a list of float matrices."""
+    if not isinstance(tables, list | tuple):
+        raise TypeError(
+            f"tables: expected a list or tuple of [rows, dim] arrays, got {describe(tables)}"
+        )
+    integer("len(tables)", len(tables), 1, MAX_TABLES)
+    shapes = []
+    for t, table in enumerate(tables):
+        if not isinstance(table, jax.Array | np.ndarray) or table.ndim != 2:
+            raise TypeError(f"tables[{t}]: expected a [rows, dim] array, got {describe(table)}")
+        if table.dtype not in FLOAT_DTYPES:
+            float_dtype(f"tables[{t}]", jax.dtypes.canonicalize_dtype(table.dtype))
+        rows, dim = table.shape
+        if rows > MAX_COUNT or not 1 <= dim <= MAX_DIM:
+            raise ValueError(
+                f"tables[{t}]: expected at most {MAX_COUNT} rows and a dim from 1 to {MAX_DIM}, "
+                f"got {describe(table)}"
+            )
+        shapes.append((rows, dim))
+    return tuple(shapes)
+
+
+def is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def real(
+    name: str, value: Any, expected: str = "", valid: Callable[[float], bool] = lambda _: True
+) -> float | jax.Array:
+    """A real scalar: a float32 tracer as it is, else a Python float for which `valid` holds."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    if not (
+        value.shape == () and is_real(value.dtype) if is_array else isinstance(value, int | float)
+    ):
+        raise TypeError(f"{name}: expected a real scalar, got {describe(value)}")
+    if is_traced(value):
+        return value.astype(jnp.float32)
+    if not valid(float(value)):
+        raise ValueError(f"{name}: expected {expected}, got {value}")
+    return float(value)

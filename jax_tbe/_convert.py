@@ -1,0 +1,72 @@
+"""Turns what users pass as ids, offsets and weights into arrays, without changing any value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_tbe._checks import AnyArray, describe, is_real
+
+
+def as_array(name: str, values: Any) -> AnyArray:
+    """JAX arrays as they are; anything else through NumPy, which keeps all 64 bits."""
+    if isinstance(values, jax.Array):
+        return values
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name}: expected a rectangular array, got {describe(values)}") from None
+
+
+def as_integers(name: str, values: Any) -> AnyArray:
+    array = as_array(name, values)
+    if array.size == 0 and array.dtype.kind != "i":
+        return array.astype(np.int32)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name}: expected integers of at most 64 bits, got {describe(array)}")
+    return array
+
+
+def as_indices(name: str, values: Any, used: int | None = None) -> AnyArray:
+    """int32, or int64 if the values come that wide and x64 is on.
+
+    A host value that does not fit is an error, unless it lies past the first `used`.
+    """
+    array = as_integers(name, values)
+    wide = not np.can_cast(array.dtype, np.int32)
+    dtype = jax.dtypes.canonicalize_dtype(np.int64 if wide else np.int32)
+    if np.can_cast(array.dtype, dtype):
+        return array if array.dtype == dtype else array.astype(dtype)
+    limits = np.iinfo(dtype)
+    if isinstance(array, jax.Array):
+        # The largest value is out of range for every table, so it is reported and not wrapped.
+        return jnp.minimum(array, np.asarray(limits.max, array.dtype)).astype(dtype)
+    narrowed = array.astype(dtype)
+    head = array.reshape(-1)[:used]
+    if head.size and (int(head.min()) < limits.min or int(head.max()) > limits.max):
+        position = int(np.argmax((head < limits.min) | (head > limits.max)))
+        raise ValueError(
+            f"{name}: expected values that fit {dtype}, got {head[position]} at position "
+            f"{position}. No table has that many rows"
+        )
+    return narrowed
+
+
+def as_weights(name: str, values: Any, shape: tuple[int, ...]) -> AnyArray:
+    array = as_array(name, values)
+    if not (is_real(array.dtype) or array.dtype == np.bool_):
+        raise TypeError(f"{name}: expected real numbers, got {describe(array)}")
+    if array.shape != shape:
+        raise ValueError(f"{name}: expected the ids' shape, {list(shape)}, got {describe(array)}")
+    return array if array.dtype == np.float32 else array.astype(np.float32)
+
+
+def namespace(*arrays: AnyArray | None) -> Any:
+    """jax.numpy if any array is JAX's, else NumPy, which need not compile for each new shape."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def to_device(array: AnyArray) -> jax.Array:
+    # The copy keeps a later write to the user's array away from a kernel that is reading it.
+    return array if isinstance(array, jax.Array) else jax.device_put(np.array(array))

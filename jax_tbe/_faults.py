@@ -1,0 +1,49 @@
+"""Bad values, which eager calls raise and compiled code records."""
+
+import jax
+import numpy as np
+
+from jax_tbe import _native
+
+
+class BadValueError(ValueError):
+    """An id, offset, gradient or hyperparameter had a value that jax_tbe cannot use."""
+
+
+def raise_for_status(status: jax.Array) -> None:
+    """Waits for a call's status and raises the fault that it holds, if any."""
+    words = np.asarray(status)
+    if words[0]:
+        raise BadValueError(_native.cpu.describe(words.tobytes()))
+
+
+@jax.jit
+def _marker(x: jax.Array) -> jax.Array:
+    return x + 1
+
+
+def wait_for_dispatched_work() -> None:
+    """Waits even for computations whose results were dropped.
+
+    A device runs computations in the order of dispatch, so this sends one more to each.
+    """
+    jax.effects_barrier()
+    with jax.disable_jit(False):
+        zeros = [jax.device_put(np.int32(0), device) for device in _native.devices()]
+        jax.block_until_ready([_marker(zero) for zero in zeros])
+
+
+def check() -> None:
+    """Waits for dispatched work, then raises and clears the first error that it recorded.
+
+    Compiled code never fails on a bad id, offset or gradient, since that would destroy donated
+    tables. It leaves the tables alone and records the cause, for the whole process. Call this
+    wherever you would stop for an error: after an epoch, or before a checkpoint.
+
+    Raises:
+      BadValueError: if anything was recorded since the last call.
+    """
+    wait_for_dispatched_work()
+    messages = [module.take_fault() for module in _native.BACK_ENDS.values()]
+    if any(messages):
+        raise BadValueError("; ".join(filter(None, messages)))

@@ -1,0 +1,116 @@
+"""`lookup`, and its dense gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+from jax.typing import DTypeLike
+
+from jax_tbe import _checks, _ops
+from jax_tbe._bags import Bags
+from jax_tbe._checks import AnyArray
+from jax_tbe._reading import Pooling, Term, bag_operands, plan_reading, term_operands
+
+
+def lookup(
+    tables: Sequence[AnyArray],
+    bags: Bags,
+    *,
+    feature_tables: Sequence[int] | None = None,
+    pooling: Pooling = "sum",
+    out_dtype: DTypeLike = jnp.float32,
+    skip_bad_ids: bool = False,
+    per_feature: bool = False,
+) -> Any:
+    """Looks up and pools every feature's bags, in one kernel call.
+
+    `jax.grad` gives ordinary table-sized gradients, and the gradient of `bags.weights`. To train
+    large tables, use `sparse_vjp`.
+
+    Args:
+      tables: `[rows, dim]` arrays of float32, bfloat16 or float16. Dims and dtypes may differ.
+      bags: the ids.
+      feature_tables: the table that each feature reads. By default, feature `f` reads table `f`.
+      pooling: "sum", "mean", "max" or "none". Sums are float32, and an empty bag gives zeros.
+      out_dtype: float32, bfloat16 or float16.
+      skip_bad_ids: treat ids that are out of range as padding.
+      per_feature: return one `[batch, dim]` array for each feature. Implied when the features'
+        batch sizes differ.
+
+    Returns:
+      `[batch, sum of the features' dims]`; or with no pooling `[len(bags.ids), dim]`, which is
+      zero at padding; or a tuple, with `per_feature`.
+
+    Raises:
+      BadValueError: for a bad id or offset in an eager call. Compiled code gives NaN for the
+        affected bags and records the cause for `check`.
+    """
+    shapes = _checks.table_shapes(tables)
+    reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
+    op = _ops.Lookup(shapes, reading, _checks.float_dtype("out_dtype", out_dtype), winners=False)
+    _, output = op(*bag_operands(bags), *tables)
+    return reading.unflatten(shapes, output)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Asked:
+    """Which gradients of a lookup are wanted."""
+
+    op: _ops.Lookup
+    weights: bool
+    table_dtypes: tuple[str | None, ...]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(asked: _Asked, bags: list[Any], tables: list[Any]) -> list[jax.Array]:
+    return asked.op(*bags, *tables)
+
+
+def _forward(asked: _Asked, bags: list[Any], tables: list[Any]) -> tuple[list[jax.Array], Any]:
+    op = dataclasses.replace(asked.op, winners=asked.op.reading.pooling == "max")
+    status, output, *winners = op(*bags, *tables)
+    residuals = bags, tables if asked.weights else None, winners[0] if winners else None
+    return [status, output, *winners[: asked.op.winners]], residuals
+
+
+def _backward(asked: _Asked, residuals: Any, cotangents: list[Any]) -> tuple[list[Any], list[Any]]:
+    bags, tables, winners = residuals
+    shapes, reading = asked.op.shapes, asked.op.reading
+    # Nothing is overwritten here, so there is no call to come after.
+    term = term_operands([Term.of(reading, bags, cotangents[1], winners, jnp.int32(0))])
+    d_bags: list[Any] = [None] * len(bags)
+    if asked.weights:
+        _, d_bags[2] = _ops.WeightGrad(shapes, reading)(*term, *tables)
+    dtypes = asked.table_dtypes
+    dense = iter(_ops.DenseGrad(shapes, (reading,), dtypes)(*term)[1:] if any(dtypes) else ())
+    return d_bags, [next(dense) if dtype else None for dtype in dtypes]
+
+
+_differentiable.defvjp(_forward, _backward)
+
+
+def _jvp(primals: Any, tangents: Any, *, op: _ops.Lookup, record: bool) -> tuple[Any, Any]:
+    """Hands differentiation to the custom VJP.
+
+    The primitive stays outermost so that `vmap` reaches it first. Around a `custom_vjp`,
+    `grad(vmap(...))` would build a table-sized gradient for every lane.
+    """
+    live = {i: x for i, x in enumerate(primals) if not isinstance(tangents[i], ad.Zero)}
+    first = len(primals) - len(op.shapes)
+    dtypes = tuple(live[i].dtype.name if i in live else None for i in range(first, len(primals)))
+    asked = _Asked(op, op.reading.weighted and 2 in live, dtypes)
+
+    def call(live: dict[int, Any]) -> list[jax.Array]:
+        operands = [live.get(i, x) for i, x in enumerate(primals)]
+        return _differentiable(asked, operands[:first], operands[first:])
+
+    results, d_results = jax.jvp(call, (live,), ({i: tangents[i] for i in live},))
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [zeros[0], d_results[1], *zeros[2:]]
+
+
+ad.primitive_jvps[_ops.Lookup.primitive] = _jvp

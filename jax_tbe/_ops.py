@@ -1,0 +1,147 @@
+"""One `Op` for each FFI target. xla_ffi/common/calls.cc is the other side of each."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_tbe import _merge
+from jax_tbe._primitive import Aval, Op
+from jax_tbe._reading import Reading, Shapes
+
+FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
+
+
+def _layout(shapes: Shapes, readings: Sequence[Reading]) -> list[int]:
+    tables = [len(shapes), *(n for shape in shapes for n in shape)]
+    return [*tables, len(readings), *(n for reading in readings for n in reading.spec())]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Op, target="jax_tbe_lookup"):
+    """(ids, offsets, [weights], *tables) -> output, [winners]."""
+
+    shapes: Shapes
+    reading: Reading
+    out_dtype: np.dtype
+    winners: bool
+
+    def results(self) -> list[Aval]:
+        shape = self.reading.output_shape(self.shapes)
+        return [Aval(shape, self.out_dtype), *[Aval((math.prod(shape),), INT32)] * self.winners]
+
+    def spec(self) -> list[int]:
+        return [*_layout(self.shapes, [self.reading]), self.winners]
+
+    def vmap(
+        self, operands: Sequence[Any], axes: Sequence[int | None]
+    ) -> tuple[Sequence[jax.Array], Sequence[int | None]]:
+        """Mapped bags of unmapped tables are one larger batch, with one table gradient."""
+        count = len(operands) - len(self.shapes)
+        if any(axis is not None for axis in axes[count:]):
+            return super().vmap(operands, axes)
+        merged = _merge.Merged(self.reading, operands[:count], axes[:count])
+        op = dataclasses.replace(self, reading=merged.reading)
+        status, *results = op(*merged.operands, *operands[count:])
+        parts = [
+            merged.split(self.shapes, result).reshape(merged.lanes, *aval.shape)
+            for result, aval in zip(results, self.results(), strict=True)
+        ]
+        return [status, *parts], [None, *[0] * len(parts)]
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightGrad(Op, target="jax_tbe_weight_grad"):
+    """(term, *tables) -> the gradient of the per-id weights."""
+
+    shapes: Shapes
+    reading: Reading
+
+    def results(self) -> list[Aval]:
+        return [Aval((self.reading.capacity,), FLOAT32)]
+
+    def spec(self) -> list[int]:
+        return _layout(self.shapes, [self.reading])
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseGrad(Op, target="jax_tbe_dense_grad"):
+    """(*terms) -> a gradient for each table whose dtype is not None."""
+
+    shapes: Shapes
+    readings: tuple[Reading, ...]
+    dtypes: tuple[str | None, ...]
+
+    def results(self) -> list[Aval]:
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        return [Aval(shape, np.dtype(dtype)) for shape, dtype in pairs if dtype]
+
+    def spec(self) -> list[int]:
+        return [*_layout(self.shapes, self.readings), *map(bool, self.dtypes)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm(Op, target="jax_tbe_norm"):
+    """(*terms) -> the gradient's 2-norm."""
+
+    shapes: Shapes
+    readings: tuple[Reading, ...]
+
+    def results(self) -> list[Aval]:
+        return [Aval((), FLOAT32)]
+
+    def spec(self) -> list[int]:
+        return _layout(self.shapes, self.readings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compact(Op, target="jax_tbe_compact"):
+    """(*terms) -> each table's distinct rows and their gradients, flat."""
+
+    shapes: Shapes
+    readings: tuple[Reading, ...]
+    capacities: tuple[int, ...]
+
+    def results(self) -> list[Aval]:
+        values = sum(n * dim for n, (_, dim) in zip(self.capacities, self.shapes, strict=True))
+        return [Aval((sum(self.capacities),), INT32), Aval((values,), FLOAT32)]
+
+    def spec(self) -> list[int]:
+        return [*_layout(self.shapes, self.readings), *self.capacities]
+
+
+class Training(NamedTuple):
+    """How one table is trained."""
+
+    kind: int
+    settings: int
+    seed: int
+    stochastic_rounding: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Update(Op, target="jax_tbe_update"):
+    """(*terms, settings, count, *arrays) -> count, *arrays, in place.
+
+    `arrays` holds each trained table followed by its state.
+    """
+
+    shapes: Shapes
+    readings: tuple[Reading, ...]
+    optimizers: int
+    training: tuple[Training | None, ...]
+    arrays: tuple[Aval, ...]
+
+    def results(self) -> list[Aval]:
+        return [Aval((), INT32), *self.arrays]
+
+    def spec(self) -> list[int]:
+        training = (n for how in self.training for n in how or (-1,))
+        return [*_layout(self.shapes, self.readings), self.optimizers, *training]
+
+    def aliases(self, operands: int) -> dict[int, int]:
+        first = operands - len(self.arrays)
+        return {first + i: 2 + i for i in range(len(self.arrays))}

@@ -1,0 +1,191 @@
+"""What all optimizers share: state, argument checks and the update call."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_tbe import _checks, _ops
+from jax_tbe._checks import AnyArray, describe
+from jax_tbe._native import cpu
+from jax_tbe._primitive import Aval
+from jax_tbe._reading import term_operands
+from jax_tbe._sparse_grad import SparseGrad
+
+Tables = TypeVar("Tables", bound=Sequence[AnyArray])
+
+# Name to (number, [(slot name, whether it is per row)]), from xla_ffi/common/optimizers.h.
+_KINDS: dict[str, tuple[int, list[tuple[str, bool]]]] = cpu.optimizers()
+
+
+class State(NamedTuple):
+    """All of an optimizer's state.
+
+    Attributes:
+      count: the steps taken, an int32 scalar.
+      slots: for each table, its float32 arrays by name, each `[rows]` or `[rows, dim]`.
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides tuple.count.
+    slots: tuple[dict[str, jax.Array], ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """An optimizer's name and settings. The settings are in the order of its C++ fields."""
+
+    name: str
+    settings: dict[str, float | jax.Array | Callable[[jax.Array], Any]]
+    stochastic_rounding: bool
+    seed: int
+
+    def slot_shapes(self, table: tuple[int, int]) -> dict[str, tuple[int, ...]]:
+        return {slot: table[:1] if per_row else table for slot, per_row in _KINDS[self.name][1]}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimizer:
+    """A sparse optimizer, made by the functions of `jax_tbe.optim`. It holds no state."""
+
+    rules: Rule | tuple[Rule | None, ...]
+
+    def init(self, tables: Sequence[AnyArray]) -> State:
+        """The state before the first step: all zeros."""
+        shapes = _checks.table_shapes(tables)
+        slots = tuple(
+            {
+                name: jnp.zeros_like(table, jnp.float32, shape=slot_shape)
+                for name, slot_shape in (rule.slot_shapes(shape) if rule else {}).items()
+            }
+            for rule, table, shape in zip(self._each(len(shapes)), tables, shapes, strict=True)
+        )
+        return State(jnp.zeros((), jnp.int32), slots)
+
+    def apply(self, grad: SparseGrad, state: State, tables: Tables) -> tuple[Tables, State]:
+        """Takes one step.
+
+        The step is in place only under `jit` with `tables` and `state` donated. Otherwise JAX
+        has to keep the old values, and copies them first.
+
+        A batch with a bad id or offset changes nothing, not even the step count. A row whose
+        gradient is NaN or infinite is left as it was. An eager call raises `BadValueError` for
+        either; compiled code records it for `jax_tbe.check`.
+
+        Returns:
+          `(tables, state)`.
+        """
+        if not isinstance(grad, SparseGrad):
+            raise TypeError(
+                f"grad: expected the SparseGrad from sparse_vjp's pullback, got {describe(grad)}"
+            )
+        shapes = _checks.table_shapes(tables)
+        if shapes != grad.shapes:
+            raise ValueError(
+                f"tables: expected the shapes that grad is for, {list(grad.shapes)}, "
+                f"got {list(shapes)}"
+            )
+        rules = self._each(len(shapes))
+        slot_shapes = [r.slot_shapes(s) if r else {} for r, s in zip(rules, shapes, strict=True)]
+        _check_state(state, slot_shapes)
+
+        numbers = {rule: i for i, rule in enumerate(dict.fromkeys(filter(None, rules)))}
+        training = tuple(
+            _ops.Training(_KINDS[r.name][0], numbers[r], r.seed, r.stochastic_rounding)
+            if r
+            else None
+            for r in rules
+        )
+        trained = [t for t, rule in enumerate(rules) if rule]
+        arrays = [
+            jnp.asarray(array)
+            for t in trained
+            for array in (tables[t], *(state.slots[t][name] for name in slot_shapes[t]))
+        ]
+        avals = tuple(Aval(array.shape, array.dtype) for array in arrays)
+        op = _ops.Update(shapes, grad.readings, len(numbers), training, avals)
+        settings = _settings(list(numbers), state.count)
+        _, count, *updated = op(*term_operands(grad.terms), settings, state.count, *arrays)
+
+        results = iter(updated)
+        new_tables, new_slots = list(tables), list(state.slots)
+        for t in trained:
+            new_tables[t] = next(results)
+            new_slots[t] = {name: next(results) for name in slot_shapes[t]}
+        return _like(tables, new_tables), State(count, _like(state.slots, new_slots))
+
+    def _each(self, tables: int) -> tuple[Rule | None, ...]:
+        if isinstance(self.rules, Rule):
+            return (self.rules,) * tables
+        if len(self.rules) != tables:
+            raise ValueError(
+                f"tables: expected one for each of per_table's {len(self.rules)} optimizers, "
+                f"got {tables}"
+            )
+        return self.rules
+
+
+def per_table(optimizers: Sequence[Optimizer | None]) -> Optimizer:
+    """Trains each table with its own optimizer, all in one call. None freezes a table."""
+    if not isinstance(optimizers, list | tuple):
+        raise TypeError(f"optimizers: expected a list, one a table, got {describe(optimizers)}")
+    rules: list[Rule | None] = []
+    for t, optimizer in enumerate(optimizers):
+        if optimizer is None:
+            rules.append(None)
+        elif isinstance(optimizer, Optimizer) and isinstance(optimizer.rules, Rule):
+            rules.append(optimizer.rules)
+        else:
+            raise TypeError(
+                f"optimizers[{t}]: expected None or one optimizer from jax_tbe.optim, "
+                f"got {describe(optimizer)}"
+            )
+    if not any(rules):
+        raise ValueError(f"optimizers: expected at least one that is not None, got {optimizers}")
+    return Optimizer(tuple(rules))
+
+
+def _like(model: Any, values: list[Any]) -> Any:
+    """`values` in the same kind of list, tuple or named tuple as `model`."""
+    return getattr(model, "_make", type(model))(values)
+
+
+def _settings(rules: list[Rule], count: jax.Array) -> AnyArray:
+    """Every rule's settings at this step, as `[rules, MAX_SETTINGS]`."""
+    known = np.zeros((len(rules), cpu.MAX_SETTINGS), np.float32)
+    traced = {}
+    for i, rule in enumerate(rules):
+        for j, (name, value) in enumerate(rule.settings.items()):
+            number = _checks.real(f"{name}(count)", value(count)) if callable(value) else value
+            if isinstance(number, float):
+                known[i, j] = number
+            else:
+                traced[i, j] = number
+    if not traced:
+        return known
+    return (
+        jnp.asarray(known).at[tuple(np.transpose(list(traced)))].set(jnp.stack([*traced.values()]))
+    )
+
+
+def _check_state(state: State, slot_shapes: list[dict[str, tuple[int, ...]]]) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"state: expected the State from this optimizer's init, got {describe(state)}"
+        )
+    if describe(state.count) != "int32[]":
+        raise TypeError(f"state.count: expected int32[], got {describe(state.count)}")
+    if len(state.slots) != len(slot_shapes):
+        raise ValueError(
+            f"state: expected that of {len(slot_shapes)} tables, got {len(state.slots)}"
+        )
+    for t, (slots, shapes) in enumerate(zip(state.slots, slot_shapes, strict=True)):
+        expected = {name: f"float32{list(shape)}" for name, shape in shapes.items()}
+        found = {name: describe(array) for name, array in slots.items()}
+        if found != expected:
+            raise ValueError(
+                f"state.slots[{t}]: expected {expected}, got {found}. Make the state with this "
+                "optimizer's init, on these tables"
+            )

@@ -1,0 +1,192 @@
+#include "xla_ffi/common/calls.h"
+
+#include <algorithm>
+
+namespace tbe {
+namespace {
+
+Format FormatOf(const Buffer& buffer) {
+  if (buffer.dtype == Dtype::kBFloat16) return Format::kBFloat16;
+  if (buffer.dtype == Dtype::kFloat16) return Format::kFloat16;
+  Require(buffer.dtype == Dtype::kFloat32, buffer.name, ": expected float32, bfloat16 or float16");
+  return Format::kFloat32;
+}
+
+Indices IndicesOf(const Buffer& buffer, int64_t length) {
+  const bool wide = buffer.dtype == Dtype::kInt64;
+  return {buffer.Expect(wide ? Dtype::kInt64 : Dtype::kInt32, {length}), wide};
+}
+
+void Attach(Table& table, const Buffer& buffer) {
+  table.format = FormatOf(buffer);
+  table.data = static_cast<char*>(buffer.Expect(buffer.dtype, {table.rows, table.dim}));
+  table.row_bytes = int64_t{table.dim} * ElementBytes(table.format);
+}
+
+// The result that XLA has laid over the next operand.
+Buffer InPlace(Frame& frame, const char* name) {
+  const Buffer operand = frame.Operand(name), result = frame.Result(name);
+  Require(operand.data == result.data || result.size() == 0, name,
+          ": expected the result to alias the operand");
+  return result;
+}
+
+// Unpooled values are [ids, dim]. Pooled ones are [batch, sum of dims] or, if flat, one
+// feature's [batch, dim] block after another.
+void PlaceValues(Batch& batch, const Buffer& values, std::span<Feature> features,
+                 const std::vector<Table>& tables) {
+  batch.format = FormatOf(values);
+  batch.values = static_cast<char*>(values.data);
+  batch.value_count = values.size();
+  const bool flat = values.shape.size() == 1;
+  int64_t width = 0;
+  for (const Feature& feature : features) width += tables[feature.table].dim;
+  int64_t next = 0;
+  for (Feature& feature : features) {
+    const int64_t dim = tables[feature.table].dim;
+    if (!batch.pooled()) {
+      values.Expect(values.dtype, {batch.capacity, dim});
+      feature.stride = dim;
+      continue;
+    }
+    if (!flat) values.Expect(values.dtype, {feature.bags, width});
+    feature.stride = flat ? dim : width;
+    feature.origin = next - feature.first_bag * feature.stride;
+    next += flat ? feature.bags * dim : dim;
+  }
+  if (batch.pooled() && flat) values.Expect(values.dtype, {next});
+}
+
+int32_t* WinnersOf(const Buffer& winners, const Batch& batch) {
+  return static_cast<int32_t*>(winners.Expect(Dtype::kInt32, {batch.value_count}));
+}
+
+}  // namespace
+
+Call::Call(Frame& frame, Values values) {
+  status = frame.Result("status").Expect(Dtype::kInt32, {sizeof(Fault) / sizeof(int32_t)});
+  record = frame.Flag("record");
+  tables.resize(frame.Integer("tables", 1, kMaxTables));
+  for (Table& table : tables) {
+    table.rows = frame.Integer("rows", 0, kMaxCount);
+    table.dim = static_cast<int32_t>(frame.Integer("dim", 1, kMaxDim));
+  }
+  batches.resize(frame.Integer("batches", 1, values == Values::kOutput ? 1 : kMaxTables));
+  int64_t all_ids = 0, all_bags = 0;
+  for (size_t b = 0; b < batches.size(); ++b) {
+    Batch& batch = batches[b];
+    batch.pooling = static_cast<Pooling>(frame.Integer("pooling", 0, 3));
+    batch.skip_bad_ids = frame.Flag("skip_bad_ids");
+    const bool weighted = frame.Integer("weighted", 0, batch.pooling != Pooling::kMax);
+    batch.first_feature = static_cast<int32_t>(features.size());
+    batch.features = static_cast<int32_t>(frame.Integer("features", 1, kMaxTables));
+    for (int f = 0; f < batch.features; ++f) {
+      Feature& feature = features.emplace_back();
+      feature.batch = static_cast<int32_t>(b);
+      feature.table = static_cast<int32_t>(frame.Integer("feature's table", 0, tables.size() - 1));
+      feature.first_bag = batch.bags;
+      feature.bags = frame.Integer("batch_size", 0, kMaxCount - all_bags);
+      batch.bags += feature.bags;
+      all_bags += feature.bags;
+    }
+    const Buffer ids = frame.Operand("ids");
+    batch.capacity = ids.size();
+    all_ids += batch.capacity;
+    Require(all_ids <= kMaxCount, "ids: expected at most ", kMaxCount, ", got ", all_ids);
+    batch.ids = IndicesOf(ids, batch.capacity);
+    batch.offsets = IndicesOf(frame.Operand("offsets"), batch.bags + 1);
+    if (weighted) {
+      batch.weights =
+          static_cast<float*>(frame.Operand("weights").Expect(Dtype::kFloat32, {batch.capacity}));
+    }
+    PlaceValues(batch,
+                values == Values::kOutput ? frame.Result("output") : frame.Operand("cotangent"),
+                std::span(features).subspan(batch.first_feature), tables);
+    if (values == Values::kCotangent) {
+      if (batch.pooling == Pooling::kMax)
+        batch.winners = WinnersOf(frame.Operand("winners"), batch);
+      frame.Operand("after");  // Only orders this call after the lookup.
+      Require(batch.format == batches[0].format, "cotangent: expected one dtype for all batches");
+    }
+  }
+}
+
+Layout Call::layout() const {
+  return {tables.data(),
+          batches.data(),
+          features.data(),
+          static_cast<int32_t>(tables.size()),
+          static_cast<int32_t>(batches.size()),
+          static_cast<int32_t>(features.size())};
+}
+
+LookupCall::LookupCall(Frame& frame) : Call(frame, Values::kOutput) {
+  for (Table& table : tables) Attach(table, frame.Operand("table"));
+  if (frame.Integer("winners", 0, batches[0].pooling == Pooling::kMax)) {
+    batches[0].winners = WinnersOf(frame.Result("winners"), batches[0]);
+  }
+}
+
+WeightGradCall::WeightGradCall(Frame& frame) : Call(frame, Values::kCotangent) {
+  Require(batches.size() == 1 && batches[0].pooling != Pooling::kMax,
+          "expected one batch that is not max-pooled");
+  for (Table& table : tables) Attach(table, frame.Operand("table"));
+  weight_grad = static_cast<float*>(
+      frame.Result("weight gradient").Expect(Dtype::kFloat32, {batches[0].capacity}));
+}
+
+DenseGradCall::DenseGradCall(Frame& frame) : Call(frame, Values::kCotangent) {
+  for (Table& table : tables) {
+    if (frame.Flag("wanted")) Attach(table, frame.Result("table gradient"));
+  }
+}
+
+NormCall::NormCall(Frame& frame) : Call(frame, Values::kCotangent) {
+  norm = static_cast<float*>(frame.Result("norm").Expect(Dtype::kFloat32, {}));
+}
+
+CompactCall::CompactCall(Frame& frame) : Call(frame, Values::kCotangent) {
+  for (const Table& table : tables) {
+    const int64_t capacity = frame.Integer("capacity", 1, kMaxCount - id_count);
+    rows.push_back({nullptr, nullptr, capacity});
+    id_count += capacity;
+    value_count += capacity * table.dim;
+  }
+  auto* ids = static_cast<int32_t*>(frame.Result("ids").Expect(Dtype::kInt32, {id_count}));
+  auto* values = static_cast<float*>(frame.Result("values").Expect(Dtype::kFloat32, {value_count}));
+  for (size_t t = 0; t < tables.size(); ++t) {
+    rows[t].ids = ids;
+    rows[t].values = values;
+    ids += rows[t].capacity;
+    values += rows[t].capacity * tables[t].dim;
+  }
+}
+
+UpdateCall::UpdateCall(Frame& frame) : Call(frame, Values::kCotangent) {
+  settings_count = static_cast<int32_t>(frame.Integer("optimizers", 1, kMaxTables));
+  settings = static_cast<Settings*>(
+      frame.Operand("settings").Expect(Dtype::kFloat32, {settings_count, kMaxSettings}));
+  count = static_cast<int32_t*>(frame.Operand("count").Expect(Dtype::kInt32, {}));
+  next_count = static_cast<int32_t*>(frame.Result("count").Expect(Dtype::kInt32, {}));
+  for (Table& table : tables) {
+    Training& how = training.emplace_back();
+    how.kind =
+        static_cast<int32_t>(frame.Integer("optimizer", Training::kFrozen, Optimizers::kSize - 1));
+    if (how.kind == Training::kFrozen) continue;
+    how.settings = static_cast<int32_t>(frame.Integer("settings", 0, settings_count - 1));
+    how.seed = frame.Integer("seed", 0, INT64_MAX);
+    how.stochastic_rounding = frame.Flag("stochastic_rounding");
+    Attach(table, InPlace(frame, "table"));
+    how.stochastic_rounding &= table.format != Format::kFloat32;
+    const Slot* slots = Visit(Optimizers{}, how.kind, [](auto o) { return +decltype(o)::kSlots; });
+    for (int s = 0; s < kMaxSlots && slots[s].name; ++s) {
+      const Buffer state = InPlace(frame, slots[s].name);
+      how.slots[s] = static_cast<float*>(
+          slots[s].per_row ? state.Expect(Dtype::kFloat32, {table.rows})
+                           : state.Expect(Dtype::kFloat32, {table.rows, table.dim}));
+      how.slot_widths[s] = slots[s].per_row ? 1 : table.dim;
+    }
+  }
+}
+
+}  // namespace tbe

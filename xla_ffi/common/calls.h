@@ -1,0 +1,80 @@
+// Each target's arguments, with every shape and dtype checked. Constructors throw on a mismatch.
+// Values are not read here, since they may live on a GPU.
+#pragma once
+
+#include <vector>
+
+#include "xla_ffi/common/fault.h"
+#include "xla_ffi/common/frame.h"
+#include "xla_ffi/common/layout.h"
+
+namespace tbe {
+
+struct Call {
+  std::vector<Table> tables;
+  std::vector<Batch> batches;
+  std::vector<Feature> features;
+  void* status;  // Room for a Fault.
+  bool record;   // Whether a fault also goes to RecordFault. An eager call raises it instead.
+
+  Layout layout() const;
+
+ protected:
+  enum class Values { kOutput, kCotangent };
+  Call(Frame& frame, Values values);
+};
+
+struct LookupCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_lookup";
+  explicit LookupCall(Frame& frame);
+};
+
+// The gradient of the per-id weights.
+struct WeightGradCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_weight_grad";
+  explicit WeightGradCall(Frame& frame);
+  float* weight_grad;
+};
+
+// Table-shaped gradients, written through `tables`. Those with null data were not asked for.
+struct DenseGradCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_dense_grad";
+  explicit DenseGradCall(Frame& frame);
+};
+
+// The 2-norm of a sparse gradient.
+struct NormCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_norm";
+  explicit NormCall(Frame& frame);
+  float* norm;
+};
+
+// Room for one table's distinct rows, ascending and padded with -1, and their gradients.
+struct CompactRows {
+  int32_t* ids;
+  float* values;
+  int64_t capacity;
+};
+
+struct CompactCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_compact";
+  explicit CompactCall(Frame& frame);
+  std::vector<CompactRows> rows;  // One a table. Their arrays follow each other in memory.
+  int64_t id_count = 0, value_count = 0;
+};
+
+// One optimizer step, in place. Frozen tables have null data.
+struct UpdateCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_update";
+  explicit UpdateCall(Frame& frame);
+  std::vector<Training> training;  // One a table.
+  const Settings* settings;
+  int32_t settings_count;
+  const int32_t* count;
+  int32_t* next_count;
+};
+
+using Calls =
+    TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall>;
+
+}  // namespace tbe

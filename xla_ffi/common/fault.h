@@ -1,0 +1,73 @@
+// Bad values found by a kernel. Compiled code never fails on one: it reports it and goes on.
+#pragma once
+
+#include "xla_ffi/common/layout.h"
+
+namespace tbe {
+
+// In order of precedence. Every kind before kGradient spoils the whole batch.
+enum class FaultKind : int64_t { kNone, kOffset, kId, kSetting, kOverflow, kGradient };
+
+// A fault packed so that the smallest key is the one to report, whichever thread finds it first.
+using FaultKey = unsigned long long;  // The type of CUDA's atomicMin.
+inline constexpr FaultKey kNoFault = ~FaultKey{0};
+
+// For offsets and ids, `owner` is the batch and `place` the position. For settings they are the
+// optimizer and the setting; otherwise the table, and the distinct rows or the row.
+TBE_INLINE FaultKey MakeFault(FaultKind kind, int64_t owner, int64_t place) {
+  return static_cast<FaultKey>(kind) << 56 | static_cast<FaultKey>(owner) << 32 |
+         static_cast<uint32_t>(place);
+}
+
+TBE_INLINE FaultKind KindOf(FaultKey key) {
+  return key == kNoFault ? FaultKind::kNone : static_cast<FaultKind>(key >> 56);
+}
+
+TBE_INLINE bool SpoilsBatch(FaultKey key) { return key < MakeFault(FaultKind::kGradient, 0, 0); }
+
+// Every call's first result. All zeros means success.
+struct Fault {
+  FaultKind kind;
+  int64_t feature, table, place, value, limit;
+};
+
+// Looks up the details that a key leaves out.
+TBE_INLINE Fault Explain(FaultKey key, const Layout& layout) {
+  Fault fault{};
+  fault.kind = KindOf(key);
+  if (key == kNoFault) return fault;
+  const int64_t owner = (key >> 32) & 0xffffff;
+  fault.place = key & 0xffffffff;
+  if (fault.kind != FaultKind::kOffset && fault.kind != FaultKind::kId) {
+    fault.table = owner;
+    return fault;
+  }
+  const Batch& batch = layout.batches[owner];
+  const Feature* features = layout.features + batch.first_feature;
+  if (fault.kind == FaultKind::kOffset) {
+    fault.feature = LastAtMost(batch.features, fault.place - 1,
+                               [&](int64_t f) TBE_LAMBDA { return features[f].first_bag; });
+    fault.value = batch.offsets[fault.place];
+    fault.limit = batch.capacity;
+  } else {
+    fault.feature = LastAtMost(batch.features, fault.place, [&](int64_t f) TBE_LAMBDA {
+      return batch.offsets[features[f].first_bag];
+    });
+    fault.table = features[fault.feature].table;
+    fault.value = batch.ids[fault.place];
+    fault.limit = layout.tables[fault.table].rows;
+  }
+  return fault;
+}
+
+TBE_INLINE FaultKey CheckSettings(const Settings& settings, int64_t optimizer) {
+  for (int i = 0; i < kMaxSettings; ++i) {
+    if (!IsFinite(settings.values[i])) return MakeFault(FaultKind::kSetting, optimizer, i);
+  }
+  return kNoFault;
+}
+
+// Written over the first id of a compacted gradient that is spoilt, so that no update takes it.
+inline constexpr int32_t kSpoiltId = INT32_MIN + 1;
+
+}  // namespace tbe

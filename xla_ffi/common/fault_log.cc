@@ -1,0 +1,61 @@
+#include "xla_ffi/common/fault_log.h"
+
+#include <cstdio>
+#include <mutex>
+#include <utility>
+
+#include "xla_ffi/common/text.h"
+
+namespace tbe {
+namespace {
+
+std::mutex mutex;
+Fault waiting{};  // Guarded by mutex.
+
+}  // namespace
+
+std::string Describe(const Fault& f) {
+  switch (f.kind) {
+    case FaultKind::kNone:
+      break;
+    case FaultKind::kOffset:
+      return Text("bags.offsets: feature ", f.feature, " has offset ", f.value, " at position ",
+                  f.place, "; expected offsets that start at 0, never fall, and end at or below ",
+                  "len(ids) = ", f.limit);
+    case FaultKind::kId:
+      if (f.value == kSpoiltId && f.place == 0) {
+        return Text("id ", f.value, " at position 0 marks a SparseGrad that overflowed its ",
+                    "capacity or held bad ids when it was compacted");
+      }
+      return Text("bags.ids: feature ", f.feature, " has id ", f.value, " at position ", f.place,
+                  "; expected -1 (padding) or an id in [0, ", f.limit, ") for table ", f.table,
+                  ". Pass skip_bad_ids=True to treat such ids as padding");
+    case FaultKind::kSetting:
+      return Text(f.place == 0 ? "learning_rate" : "a hyperparameter", " of optimizer ", f.table,
+                  " is NaN or infinite; no row was written");
+    case FaultKind::kOverflow:
+      return Text("capacity: the gradient of table ", f.table, " touches ", f.place,
+                  " distinct rows, more than its capacity; raise the capacity");
+    case FaultKind::kGradient:
+      return Text("the gradient of row ", f.place, " of table ", f.table,
+                  " is NaN, infinite or too large to square; no such row was written");
+  }
+  return "no error";
+}
+
+void RecordFault(const Fault& fault) {
+  if (fault.kind == FaultKind::kNone) return;
+  const std::lock_guard lock(mutex);
+  if (waiting.kind != FaultKind::kNone) return;
+  waiting = fault;
+  std::fprintf(stderr, "jax_tbe: %s. jax_tbe.check() raises this; no more is logged until then.\n",
+               Describe(fault).c_str());
+}
+
+std::optional<std::string> TakeFault() {
+  const std::lock_guard lock(mutex);
+  if (waiting.kind == FaultKind::kNone) return std::nullopt;
+  return Describe(std::exchange(waiting, Fault{}));
+}
+
+}  // namespace tbe

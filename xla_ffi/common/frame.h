@@ -1,0 +1,46 @@
+// What XLA hands to a handler, read in order and checked as it is read.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "xla_ffi/common/text.h"
+
+namespace tbe {
+
+enum class Dtype { kInt32, kInt64, kFloat32, kBFloat16, kFloat16, kOther };
+
+struct Buffer {
+  void* data;
+  Dtype dtype;
+  std::span<const int64_t> shape;
+  const char* name = "";
+
+  int64_t size() const;
+  // The buffer's memory, once it is seen to have this dtype and shape.
+  void* Expect(Dtype expected, std::initializer_list<int64_t> expected_shape) const;
+};
+
+// Every target takes a list of buffers, returns another, and has one attribute, `spec`: the
+// integers that say what the buffers are. jax_tbe/_ops.py writes them.
+class Frame {
+ public:
+  Frame(std::vector<Buffer> operands, std::vector<Buffer> results, std::span<const int64_t> spec);
+
+  Buffer Operand(const char* name);
+  Buffer Result(const char* name);
+  // The next integer of the spec, which must lie in [low, high].
+  int64_t Integer(const char* name, int64_t low, int64_t high);
+  bool Flag(const char* name) { return Integer(name, 0, 1) != 0; }
+  // Checks that nothing is left over.
+  void Finish() const;
+
+ private:
+  std::vector<Buffer> operands_, results_;
+  std::span<const int64_t> spec_;
+  size_t next_operand_ = 0, next_result_ = 0, next_integer_ = 0;
+};
+
+}  // namespace tbe

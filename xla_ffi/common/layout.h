@@ -1,0 +1,147 @@
+// Plain descriptions of a call's tables and bags. Kernels on every platform read these; the
+// pointers inside lead to the memory of the device that runs the call.
+#pragma once
+
+#include <cstdint>
+
+#include "xla_ffi/common/formats.h"
+#include "xla_ffi/common/optimizers.h"
+
+namespace tbe {
+
+inline constexpr int64_t kMaxTables = 65535;  // Also bounds the batches in one call.
+inline constexpr int64_t kMaxDim = 1 << 20;
+inline constexpr int64_t kMaxCount = INT32_MAX - 1;  // Of a table's rows, and a call's ids or bags.
+inline constexpr int64_t kPaddingId = -1;
+
+struct Table {
+  char* data;  // Null if the call needs only the shape.
+  int64_t rows;
+  int64_t row_bytes;
+  int32_t dim;
+  Format format;
+
+  TBE_INLINE bool Holds(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows);
+  }
+  TBE_INLINE char* Row(int64_t id) const { return data + id * row_bytes; }
+};
+
+// An array of int32 or int64.
+struct Indices {
+  const void* data;
+  bool wide;
+
+  TBE_INLINE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+enum class Pooling : int32_t { kSum, kMean, kMax, kNone };
+
+// One `Bags`, with the output of its lookup or that output's cotangent.
+struct Batch {
+  Indices ids;
+  Indices offsets;       // bags + 1 entries.
+  const float* weights;  // Null if unweighted.
+  int64_t capacity;      // The length of ids.
+  int64_t bags;
+  char* values;  // The output or the cotangent.
+  int64_t value_count;
+  int32_t* winners;  // Shaped like values: the place in its bag of each maximum. May be null.
+  Format format;     // Of values.
+  Pooling pooling;
+  int32_t first_feature, features;
+  bool skip_bad_ids;
+
+  TBE_INLINE bool pooled() const { return pooling != Pooling::kNone; }
+  TBE_INLINE float Weight(int64_t position) const { return weights ? weights[position] : 1.0f; }
+
+  // Whether an id that its table does not hold is an error.
+  TBE_INLINE bool Rejects(int64_t id) const { return id != kPaddingId && !skip_bad_ids; }
+
+  // Offsets start at 0, never fall, and stay within ids.
+  TBE_INLINE bool OffsetIsValid(int64_t i) const {
+    return i == 0 ? offsets[0] == 0 : offsets[i - 1] <= offsets[i] && offsets[i] <= capacity;
+  }
+
+  // A unit is what makes one output row: a bag, or an id when there is no pooling.
+  // Unit u covers the ids [UnitStart(u), UnitStart(u + 1)).
+  TBE_INLINE int64_t UnitStart(int64_t unit) const { return pooled() ? offsets[unit] : unit; }
+  TBE_INLINE int64_t FirstUnit(int64_t bag) const { return pooled() ? bag : offsets[bag]; }
+
+  // What a unit's sum is multiplied by, given how many of its ids count.
+  TBE_INLINE float Scale(int64_t count) const {
+    return pooling == Pooling::kMean && count > 1 ? 1.0f / static_cast<float>(count) : 1.0f;
+  }
+};
+
+// A run of a batch's bags that read one table.
+struct Feature {
+  int32_t batch, table;
+  int64_t first_bag, bags;
+  int64_t origin, stride;
+
+  TBE_INLINE int64_t end_bag() const { return first_bag + bags; }
+  // Where a unit's row starts in the batch's values, in elements.
+  TBE_INLINE int64_t ValueIndex(int64_t unit) const { return origin + unit * stride; }
+};
+
+struct Layout {
+  const Table* tables;
+  const Batch* batches;
+  const Feature* features;
+  int32_t table_count, batch_count, feature_count;
+};
+
+// How one table is trained.
+struct Training {
+  static constexpr int32_t kFrozen = -1;
+  int32_t kind;      // An index into Optimizers, or kFrozen.
+  int32_t settings;  // An index into the call's settings.
+  uint64_t seed;
+  bool stochastic_rounding;
+  float* slots[kMaxSlots];
+  int32_t slot_widths[kMaxSlots];  // Floats a row: 0, 1 or dim.
+
+  TBE_INLINE float* SlotRow(int slot, int64_t row) const {
+    return slots[slot] + row * slot_widths[slot];
+  }
+};
+
+// What one step's updates of one table have in common.
+struct Step {
+  Settings settings;
+  uint64_t noise_stream;
+};
+
+// `count` is the number of steps already taken.
+TBE_INLINE Step MakeStep(const Training& training, int table, const Settings* settings,
+                         int32_t count) {
+  return {Prepared(training.kind, settings[training.settings], int64_t{Max(count, 0)} + 1),
+          Mix(Mix(training.seed, count), table)};
+}
+
+TBE_INLINE int32_t NextCount(int32_t count) { return count == INT32_MAX ? count : count + 1; }
+
+// The last i in [0, count) with key(i) <= target, for a key that never falls. 0 if there is none.
+template <class Key>
+TBE_INLINE int64_t LastAtMost(int64_t count, int64_t target, Key&& key) {
+  int64_t low = 0;
+  while (count > 1) {
+    const int64_t half = count / 2;
+    if (key(low + half) <= target) low += half;
+    count -= half;
+  }
+  return low;
+}
+
+// What a unit's sum is multiplied by: 1, or for a mean, 1 over the ids that the table holds.
+TBE_INLINE float UnitScale(const Batch& batch, const Table& table, int64_t begin, int64_t end) {
+  if (batch.pooling != Pooling::kMean) return 1.0f;
+  int64_t count = 0;
+  for (int64_t i = begin; i < end; ++i) count += table.Holds(batch.ids[i]);
+  return batch.Scale(count);
+}
+
+}  // namespace tbe

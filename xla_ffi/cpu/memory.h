@@ -1,0 +1,47 @@
+// Large buffers: huge pages, filling, and scratch space.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "xla_ffi/cpu/threads.h"
+
+namespace tbe::cpu {
+
+// For a buffer that is about to be written for the first time: asks for huge pages, which take
+// 512 times fewer faults.
+void AdviseFresh(void* data, int64_t bytes);
+
+// For a table that is read at random: once the same buffer has come back a few times, moves it
+// to huge pages, which spares a page walk on most rows. Contents and address do not change.
+void AdviseReused(const void* data, int64_t bytes);
+
+void Zero(void* data, int64_t bytes, const Threads& threads);
+
+// Sets elements [begin, end) of an array.
+void Fill(void* data, Format format, int64_t begin, int64_t end, float value);
+
+// Uninitialized memory. The last block released is kept for the next call, since the page faults
+// of a new one would cost more than sorting in it.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  template <class T>
+  T* As() const {
+    return reinterpret_cast<T*>(block_.data.get());
+  }
+
+ private:
+  struct Block {
+    std::unique_ptr<char[]> data;
+    int64_t bytes = 0;
+  };
+  static void SwapWithKept(Block& block);
+  Block block_;
+};
+
+}  // namespace tbe::cpu

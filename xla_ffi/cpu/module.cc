@@ -1,0 +1,71 @@
+// The `_jax_tbe_cpu` extension module: the CPU's FFI targets, and the facts that Python shares
+// with the kernels.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "xla_ffi/common/fault_log.h"
+#include "xla_ffi/common/handlers.h"
+#include "xla_ffi/cpu/kernels.h"
+#include "xla_ffi/cpu/ops.h"
+
+namespace tbe::cpu {
+namespace {
+
+namespace nb = nanobind;
+
+struct Platform {
+  template <class Binding>
+  static auto Bind(Binding binding) {
+    return std::move(binding).template Ctx<ffi::ThreadPool>();
+  }
+
+  template <class CallType>
+  static void Run(const CallType& call, ffi::ThreadPool& pool) {
+    const Threads threads(std::max<int64_t>(pool.num_threads(), 1),
+                          [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
+    const Fault fault = Explain(Execute(call, threads), call.layout());
+    Write(call.status, fault);
+    if (call.record) RecordFault(fault);
+  }
+};
+
+// Name to (number, [(slot name, whether it is per row)]).
+nb::dict DescribeOptimizers() {
+  nb::dict optimizers;
+  for (int kind = 0; kind < Optimizers::kSize; ++kind) {
+    Visit(Optimizers{}, kind, [&]<class Optimizer>(Optimizer) {
+      nb::list slots;
+      for (const Slot& slot : Optimizer::kSlots) {
+        if (slot.name) slots.append(nb::make_tuple(slot.name, slot.per_row));
+      }
+      optimizers[Optimizer::kName] = nb::make_tuple(kind, slots);
+    });
+  }
+  return optimizers;
+}
+
+std::string DescribeStatus(const nb::bytes& status) {
+  Require(status.size() == sizeof(Fault), "status: expected ", sizeof(Fault), " bytes, got ",
+          status.size());
+  return Describe(Read<Fault>(status.c_str()));
+}
+
+}  // namespace
+
+NB_MODULE(_jax_tbe_cpu, m) {
+  m.attr("INSTRUCTION_SET") = ActiveKernels().name;
+  m.attr("MAX_TABLES") = kMaxTables;
+  m.attr("MAX_DIM") = kMaxDim;
+  m.attr("MAX_COUNT") = kMaxCount;
+  m.attr("MAX_SETTINGS") = kMaxSettings;
+  m.attr("STATUS_WORDS") = sizeof(Fault) / sizeof(int32_t);
+  m.def("targets", [] { return Targets<Platform>(Calls{}); });
+  m.def("optimizers", DescribeOptimizers);
+  m.def("describe", DescribeStatus);
+  m.def("take_fault", TakeFault);
+}
+
+}  // namespace tbe::cpu

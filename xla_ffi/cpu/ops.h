@@ -1,0 +1,16 @@
+// The CPU's implementation of each call. Each returns the fault to report, if any.
+#pragma once
+
+#include "xla_ffi/common/calls.h"
+#include "xla_ffi/cpu/threads.h"
+
+namespace tbe::cpu {
+
+FaultKey Execute(const LookupCall& call, const Threads& threads);
+FaultKey Execute(const WeightGradCall& call, const Threads& threads);
+FaultKey Execute(const DenseGradCall& call, const Threads& threads);
+FaultKey Execute(const NormCall& call, const Threads& threads);
+FaultKey Execute(const CompactCall& call, const Threads& threads);
+FaultKey Execute(const UpdateCall& call, const Threads& threads);
+
+}  // namespace tbe::cpu
