@@ -38,7 +38,7 @@ class Workload:
     pooled: bool = True
 
     def table(self, index: int) -> np.ndarray:
-        """Distinct float32 rows. An outer product is much quicker to make than gigabytes of noise."""
+        """Distinct float32 rows. An outer product is much quicker to make than pure noise."""
         rng = np.random.default_rng([0, index])
         rows = rng.uniform(-1, 1, (self.rows, 1)).astype(np.float32)
         return rows * rng.uniform(-1, 1, self.dim).astype(np.float32)

@@ -217,7 +217,7 @@ def _squares(array: ArrayLike) -> jax.Array:
 
 
 def clip_by_global_norm(grads: Tree, max_norm: ArrayLike) -> Tree:
-    """Scales a pytree of arrays and `SparseGrad`s so that its `global_norm` is at most `max_norm`."""
+    """Scales a pytree of arrays and `SparseGrad`s to a `global_norm` of at most `max_norm`."""
     limit = _checks.real("max_norm", max_norm, "at least 0", lambda x: x >= 0)
     norm = global_norm(grads)
     factor = jnp.where(norm <= limit, 1, limit / norm)

@@ -1,9 +1,9 @@
 add_library(tbe_common STATIC common/calls.cc common/fault_log.cc common/frame.cc)
 target_link_libraries(tbe_common PUBLIC tbe_options)
 
-nanobind_add_module(_jax_tbe_cpu NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_jax_tbe_cpu NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
   cpu/backward.cc cpu/dispatch.cc cpu/forward.cc cpu/memory.cc cpu/module.cc cpu/pieces.cc
-  cpu/row_groups.cc cpu/row_sums.cc cpu/sort.cc cpu/threads.cc)
+  cpu/row_groups.cc cpu/row_sums.cc cpu/sort.cc cpu/strips.cc cpu/threads.cc)
 target_link_libraries(_jax_tbe_cpu PRIVATE tbe_common)
 install(TARGETS _jax_tbe_cpu LIBRARY DESTINATION .)
 

@@ -25,6 +25,10 @@ struct Table {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows);
   }
   TBE_INLINE char* Row(int64_t id) const { return data + id * row_bytes; }
+  // For an id that may be out of range. The result is usable only if it was not.
+  TBE_INLINE const char* UncheckedRow(uint64_t id) const {
+    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + id * row_bytes);
+  }
 };
 
 // An array of int32 or int64.

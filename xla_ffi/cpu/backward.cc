@@ -8,74 +8,13 @@
 #include "xla_ffi/cpu/row_sums.h"
 
 namespace tbe::cpu {
-namespace {
-
-void PrefetchToWrite(const void* data, int64_t bytes) {
-  Prefetch<true>(reinterpret_cast<uintptr_t>(data), bytes);
-}
-
-struct DenseSink {
-  const Table table;
-  const Kernels& kernels;
-
-  void Prefetch(int64_t row) const { PrefetchToWrite(table.Row(row), table.row_bytes); }
-  void Take(int64_t row, const float* gradient) const {
-    kernels.encode(gradient, table.dim, table.format, table.Row(row));
-  }
-};
-
-struct NormSink {
-  const int dim;
-  const Kernels& kernels;
-  double& result;
-  double squares = 0;
-
-  ~NormSink() { result = squares; }
-  void Prefetch(int64_t) const {}
-  void Take(int64_t, const float* gradient) { squares += kernels.squares(gradient, dim); }
-};
-
-struct CompactSink {
-  const int dim;
-  const CompactRows rows;
-  int64_t next;
-
-  void Prefetch(int64_t) const {}
-  void Take(int64_t row, const float* gradient) {
-    rows.ids[next] = static_cast<int32_t>(row);
-    std::copy_n(gradient, dim, rows.values + next++ * dim);
-  }
-};
-
-struct UpdateSink {
-  const size_t index;
-  const Table table;
-  const Training training;
-  const Step step;
-  const UpdateFn update;
-  FirstFault& fault;
-
-  void Prefetch(int64_t row) const {
-    PrefetchToWrite(table.Row(row), table.row_bytes);
-    for (int s = 0; s < kMaxSlots && training.slots[s]; ++s) {
-      PrefetchToWrite(training.SlotRow(s, row), training.slot_widths[s] * sizeof(float));
-    }
-  }
-  void Take(int64_t row, float* gradient) const {
-    if (!update(table, training, step, row, gradient)) [[unlikely]] {
-      fault.Add(MakeFault(FaultKind::kGradient, index, row));
-    }
-  }
-};
-
-}  // namespace
 
 FaultKey Execute(const DenseGradCall& call, const Threads& threads) {
   for (const Table& table : call.tables) Zero(table.data, table.rows * table.row_bytes, threads);
   const RowGroups groups(call, RowGroups::Tables::kWithData, threads);
   RowSums sums(call, groups);
-  sums.Drain([&](int64_t task) {
-    return DenseSink{call.tables[sums.tasks()[task].table], ActiveKernels()};
+  sums.Drain([&](int64_t task, RowGradients gradients) {
+    ActiveKernels().store_rows(call.tables[sums.tasks()[task].table], gradients);
   });
   return groups.fault();
 }
@@ -84,8 +23,8 @@ FaultKey Execute(const NormCall& call, const Threads& threads) {
   const RowGroups groups(call, RowGroups::Tables::kAll, threads);
   RowSums sums(call, groups);
   std::vector<double> squares(sums.tasks().size());
-  sums.Drain([&](int64_t task) {
-    return NormSink{call.tables[sums.tasks()[task].table].dim, ActiveKernels(), squares[task]};
+  sums.Drain([&](int64_t task, RowGradients gradients) {
+    squares[task] += ActiveKernels().squares(gradients, call.tables[sums.tasks()[task].table].dim);
   });
   const double total = std::accumulate(squares.begin(), squares.end(), 0.0);
   *call.norm = groups.fault() == kNoFault ? static_cast<float>(std::sqrt(total)) : NotANumber();
@@ -117,9 +56,12 @@ FaultKey Execute(const CompactCall& call, const Threads& threads) {
     call.rows[0].ids[0] = kSpoiltId;
     return fault;
   }
-  sums.Drain([&](int64_t task) {
-    const size_t t = tasks[task].table;
-    return CompactSink{call.tables[t].dim, call.rows[t], places[task]};
+  sums.Drain([&](int64_t task, RowGradients gradients) {
+    const CompactRows& out = call.rows[tasks[task].table];
+    const int64_t dim = call.tables[tasks[task].table].dim;
+    std::copy_n(gradients.rows, gradients.count, out.ids + places[task]);
+    std::copy_n(gradients.values, gradients.count * dim, out.values + places[task] * dim);
+    places[task] += gradients.count;
   });
   return kNoFault;
 }
@@ -134,22 +76,23 @@ FaultKey Execute(const UpdateCall& call, const Threads& threads) {
   if (fault.key() != kNoFault) return fault.key();
 
   std::vector<Step> steps(call.tables.size());
+  std::vector<UpdateFn> updates(call.tables.size());
   for (size_t t = 0; t < steps.size(); ++t) {
     if (groups.entries(t).empty()) continue;
     const Table& table = call.tables[t];
     const Training& training = call.training[t];
     steps[t] = MakeStep(training, static_cast<int>(t), call.settings, count);
+    updates[t] = ActiveKernels().select_update(table.format, training.kind);
     AdviseReused(table.data, table.rows * table.row_bytes);
     for (int s = 0; s < kMaxSlots; ++s) {
       AdviseReused(training.slots[s], table.rows * training.slot_widths[s] * sizeof(float));
     }
   }
   RowSums sums(call, groups);
-  sums.Drain([&](int64_t task) {
+  sums.Drain([&](int64_t task, RowGradients gradients) {
     const size_t t = sums.tasks()[task].table;
-    const UpdateFn update =
-        ActiveKernels().select_update(call.tables[t].format, call.training[t].kind);
-    return UpdateSink{t, call.tables[t], call.training[t], steps[t], update, fault};
+    const int64_t skipped = updates[t](call.tables[t], call.training[t], steps[t], gradients);
+    if (skipped >= 0) fault.Add(MakeFault(FaultKind::kGradient, t, skipped));
   });
   *call.next_count = NextCount(count);
   return fault.key();

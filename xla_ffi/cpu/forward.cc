@@ -1,20 +1,33 @@
 // The calls that read table rows in the order of the ids.
 #include <algorithm>
+#include <cmath>
 
 #include "xla_ffi/cpu/memory.h"
 #include "xla_ffi/cpu/ops.h"
 #include "xla_ffi/cpu/pieces.h"
+#include "xla_ffi/cpu/strips.h"
 
 namespace tbe::cpu {
 namespace {
 
+// A job that moves more than this pushes its own output out of a typical last-level cache.
+constexpr int64_t kCacheBytes = 32 << 20;
+
+// Calls kernel(piece, its strip, its values) for every piece of the call.
 template <class Kernel>
 FaultKey RunPieces(const Call& call, const Threads& threads, Kernel&& kernel) {
   for (const Table& table : call.tables) AdviseReused(table.data, table.rows * table.row_bytes);
   const Work work = CutIntoPieces(call);
   FirstFault fault;
   threads.For(work.bytes).Run(work.pieces.size(), [&](int64_t i) {
-    fault.Add(kernel(work.pieces[i]));
+    const Piece& piece = work.pieces[i];
+    const PieceStrip rows(piece);
+    fault.Add(rows.fault);
+    const Format format = piece.batch->format;
+    char* const values =
+        piece.batch->values + piece.feature->ValueIndex(piece.begin) * ElementBytes(format);
+    kernel(piece, rows.strip,
+           Values{values, piece.feature->stride, format, work.bytes > kCacheBytes});
   });
   return fault.key();
 }
@@ -34,16 +47,34 @@ FaultKey Execute(const LookupCall& call, const Threads& threads) {
     const int64_t used = call.features[0].ValueIndex(batch.offsets[batch.bags]);
     Zero(batch.values + used * element_bytes, (batch.value_count - used) * element_bytes, threads);
   }
-  return RunPieces(call, threads, ActiveKernels().lookup);
+  const Kernels& kernels = ActiveKernels();
+  return RunPieces(call, threads, [&](const Piece& piece, const Strip& strip, Values out) {
+    const Format format = piece.table->format;
+    if (batch.pooling != Pooling::kMax) return kernels.select_pool(format, strip.dim)(strip, out);
+    kernels.pool_max(
+        strip, format, out,
+        batch.winners ? batch.winners + piece.feature->ValueIndex(piece.begin) : nullptr);
+  });
 }
 
 FaultKey Execute(const WeightGradCall& call, const Threads& threads) {
   const FaultKey fault = CheckOffsets(call);
   std::fill_n(call.weight_grad, call.batches[0].capacity, fault == kNoFault ? 0.0f : NotANumber());
   if (fault != kNoFault) return fault;
-  const auto kernel = ActiveKernels().weight_grad;
-  return RunPieces(call, threads,
-                   [&](const Piece& piece) { return kernel(piece, call.weight_grad); });
+  return RunPieces(call, threads, [&](const Piece& piece, const Strip& strip, Values cotangent) {
+    const Array<float> dots(piece.id_count());
+    ActiveKernels().dot(strip, piece.table->format, cotangent, &dots[0]);
+    for (int64_t unit = 0; unit < strip.units; ++unit) {
+      float* const out = call.weight_grad + piece.batch->UnitStart(piece.begin + unit);
+      for (int64_t i = strip.bounds[unit]; i < strip.bounds[unit + 1]; ++i) {
+        out[strip.Place(unit, i)] = dots[i];
+      }
+      if (std::isnan(strip.scales[unit])) {
+        std::fill(out, call.weight_grad + piece.batch->UnitStart(piece.begin + unit + 1),
+                  NotANumber());
+      }
+    }
+  });
 }
 
 }  // namespace tbe::cpu

@@ -10,16 +10,31 @@ namespace tbe::cpu {
 
 inline constexpr int kCacheLine = 64;
 
-// Some consecutive units of one feature.
-struct Piece {
-  const Batch* batch;
-  const Feature* feature;
-  const Table* table;
-  int64_t begin, end;
+// Rows past a strip's last, which its kernels may prefetch.
+inline constexpr int kLookAhead = 32;
 
-  TBE_INLINE FaultKey BadId(int64_t position) const {
-    return MakeFault(FaultKind::kId, feature->batch, position);
+// Rows to pool, already checked: table rows going forward, cotangent rows going backward.
+// Unit u pools rows [bounds[u], bounds[u + 1]).
+struct Strip {
+  const char* const* rows;
+  const float* weights;   // One a row.
+  const int32_t* places;  // One a row: its place in its unit, counting padding. May be null.
+  const int32_t* bounds;
+  const float* scales;  // One a unit; NaN for a unit with a bad id.
+  int64_t units;
+  int dim;
+
+  TBE_INLINE int32_t Place(int64_t unit, int64_t row) const {
+    return places ? places[row] : static_cast<int32_t>(row - bounds[unit]);
   }
+};
+
+// Where each unit's row goes, or where its cotangent is.
+struct Values {
+  char* data;
+  int64_t stride;  // In elements.
+  Format format;
+  bool bypass_cache = false;  // A hint: nothing will read these rows while they could be cached.
 };
 
 // One occurrence of an id in the backward pass.
@@ -35,24 +50,32 @@ struct Entry {
   TBE_INLINE int batch() const { return static_cast<uint16_t>(source); }
 };
 
-// Sums the gradient of entries [begin, end) into out[dim], in order. Entries before `horizon` may
-// be read ahead.
-using SumFn = void (*)(const Batch* batches, const Entry* begin, const Entry* end,
-                       const Entry* horizon, int dim, float* out);
+// The gradients of some of a table's rows.
+struct RowGradients {
+  const uint32_t* rows;  // With kLookAhead more, to prefetch.
+  int64_t count;
+  float* values;  // [count, dim]; the receiver may overwrite them.
+};
 
-// Updates one row from grad[dim], which it may overwrite. Returns false, having written nothing,
-// if the gradient is not finite.
-using UpdateFn = bool (*)(const Table& table, const Training& training, const Step& step,
-                          int64_t row, float* grad);
+// Returns the first row that it left alone because its gradient was not finite, or -1.
+using UpdateFn = int64_t (*)(const Table& table, const Training& training, const Step& step,
+                             RowGradients gradients);
+using PoolFn = void (*)(const Strip& strip, Values out);
 
 struct Kernels {
   const char* name;
-  FaultKey (*lookup)(const Piece& piece);
-  FaultKey (*weight_grad)(const Piece& piece, float* out);
-  SumFn (*select_sum)(Format cotangent, int dim, bool any_max);
+  // Writes each unit's weighted and scaled sum.
+  PoolFn (*select_pool)(Format rows, int dim);
+  // Writes each unit's maximum and, unless `winners` is null, their places, laid out like `out`.
+  void (*pool_max)(const Strip& strip, Format rows, Values out, int32_t* winners);
+  // Writes each row's dot product with its unit's cotangent, times the unit's scale.
+  void (*dot)(const Strip& strip, Format rows, Values cotangent, float* out);
+  // Sums entries into out[dim]. Those of max-pooled batches get only the columns that they won.
+  void (*sum_winners)(const Batch* batches, const Entry* begin, const Entry* end, int dim,
+                      float* out);
   UpdateFn (*select_update)(Format table, int optimizer);
-  void (*encode)(const float* values, int dim, Format format, void* out);
-  float (*squares)(const float* values, int dim);
+  void (*store_rows)(const Table& table, RowGradients gradients);
+  double (*squares)(RowGradients gradients, int dim);
 };
 
 // The best set that this CPU runs, or the one named by the JAX_TBE_ISA environment variable.
@@ -60,16 +83,22 @@ struct Kernels {
 const Kernels& ActiveKernels();
 
 template <bool kWrite = false>
-TBE_INLINE void Prefetch(uintptr_t address, int64_t bytes) {
-  for (uintptr_t line = address & -uintptr_t{kCacheLine}; line < address + bytes;
-       line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), kWrite);
-  }
+TBE_INLINE void Prefetch(const void* data, int64_t bytes) {
+  const char* const first = static_cast<const char*>(data);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, kWrite);
+  __builtin_prefetch(first + bytes - 1, kWrite);  // For a row that does not start on a line.
+}
+
+template <int kBytes>
+TBE_INLINE void PrefetchFixed(const char* data) {
+#pragma GCC unroll 16
+  for (int at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(data + at);
+  if constexpr (kBytes > 4) __builtin_prefetch(data + kBytes - 1);
 }
 
 // How many rows ahead to prefetch, to keep the memory system full without overflowing the cache.
 TBE_INLINE int64_t PrefetchDistance(int64_t row_bytes) {
-  return Min<int64_t>(Max<int64_t>(4096 / row_bytes, 2), 32);
+  return Min<int64_t>(Max<int64_t>(8192 / row_bytes, 2), kLookAhead);
 }
 
 }  // namespace tbe::cpu

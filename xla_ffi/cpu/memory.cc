@@ -20,7 +20,7 @@ constexpr int64_t kMostKeptScratch = 256 << 20;
 // not say when a buffer is freed and its address reused, so the request is repeated now and then;
 // it is cheap when there is nothing to move.
 constexpr int64_t kUsesBeforeMove = 3;
-constexpr int64_t kUsesBetweenMoves = 1024;
+constexpr int64_t kUsesBetweenMoves = 128;
 constexpr size_t kMostTrackedBuffers = 1 << 16;
 
 // Advice is only a hint: where the kernel refuses it, pages stay as they are.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/threads.h"
 
 namespace tbe::cpu {
@@ -20,6 +21,21 @@ void Zero(void* data, int64_t bytes, const Threads& threads);
 
 // Sets elements [begin, end) of an array.
 void Fill(void* data, Format format, int64_t begin, int64_t end, float value);
+
+// An uninitialized array that starts on a cache line.
+template <class T>
+class Array {
+ public:
+  explicit Array(int64_t size) : bytes_(new char[size * sizeof(T) + kCacheLine]) {
+    data_ = reinterpret_cast<T*>(bytes_.get() +
+                                 -reinterpret_cast<uintptr_t>(bytes_.get()) % kCacheLine);
+  }
+  T& operator[](int64_t i) const { return data_[i]; }
+
+ private:
+  std::unique_ptr<char[]> bytes_;
+  T* data_;
+};
 
 // Uninitialized memory. The last block released is kept for the next call, since the page faults
 // of a new one would cost more than sorting in it.

@@ -1,6 +1,6 @@
 #include "xla_ffi/cpu/pieces.h"
 
-#include <algorithm>
+#include "xla_ffi/cpu/kernels.h"
 
 namespace tbe::cpu {
 namespace {

@@ -4,9 +4,22 @@
 #include <vector>
 
 #include "xla_ffi/common/calls.h"
-#include "xla_ffi/cpu/kernels.h"
 
 namespace tbe::cpu {
+
+// Some consecutive units of one feature.
+struct Piece {
+  const Batch* batch;
+  const Feature* feature;
+  const Table* table;
+  int64_t begin, end;
+
+  int64_t first_id() const { return batch->UnitStart(begin); }
+  int64_t id_count() const { return batch->UnitStart(end) - first_id(); }
+  FaultKey BadId(int64_t position) const {
+    return MakeFault(FaultKind::kId, feature->batch, position);
+  }
+};
 
 // Nothing else may use a call's offsets until this has returned kNoFault.
 FaultKey CheckOffsets(const Call& call);

@@ -11,10 +11,6 @@ namespace {
 // Below this many ids a thread, sharing one table's sort costs more than it gains.
 constexpr int64_t kIdsPerSortThread = 16384;
 
-int64_t IdCount(const Piece& piece) {
-  return piece.batch->UnitStart(piece.end) - piece.batch->UnitStart(piece.begin);
-}
-
 // Checks a piece's ids and, unless `out` is null, writes an entry for each. Padding gets the row
 // past the table's last, which sorts to the end.
 FaultKey Expand(const Piece& piece, Entry* out) {
@@ -62,7 +58,7 @@ RowGroups::RowGroups(const Call& call, Tables which, const Threads& threads)
   for (const Piece& piece : work.pieces) {
     int64_t& count = starts[piece.feature->table + 1];
     places.push_back(count);
-    if (wanted(piece)) count += IdCount(piece);
+    if (wanted(piece)) count += piece.id_count();
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   Entry* const entries = scratch_.emplace(2 * starts.back() * sizeof(Entry)).As<Entry>();

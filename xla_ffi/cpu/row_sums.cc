@@ -1,8 +1,16 @@
 #include "xla_ffi/cpu/row_sums.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "xla_ffi/cpu/strips.h"
 
 namespace tbe::cpu {
+namespace {
+
+constexpr int64_t kGroupBytes = 4096;  // Of sums, which should stay in the first-level cache.
+
+}  // namespace
 
 int64_t RowSums::Task::CountRows() const {
   if (chunks > 0) return 1;
@@ -42,15 +50,58 @@ void RowSums::PlanTable(size_t table) {
   }
 }
 
-SumFn RowSums::SumFor(int dim) const {
-  return ActiveKernels().select_sum(call_.batches[0].format, dim, any_max_);
+template <class Take>
+void RowSums::SumRows(std::span<const Entry> entries, int dim, Take&& take) const {
+  const Kernels& kernels = ActiveKernels();
+  const Batch* const batches = call_.batches.data();
+  const int64_t count = entries.size(), element_bytes = ElementBytes(batches[0].format);
+  const int64_t group = std::clamp<int64_t>(kGroupBytes / (dim * sizeof(float)), 1, count);
+  const StripStorage storage(count, count);
+  const Array<uint32_t> rows(count + kLookAhead);
+  const Array<float> sums(group * dim);
+  int64_t distinct = 0;
+  uint32_t last_row = UINT32_MAX;
+  for (int64_t i = 0; i < count; ++i) {
+    const Entry entry = entries[i];
+    storage.rows[i] = batches[entry.batch()].values + entry.value_index() * element_bytes;
+    storage.weights[i] = entry.scale;
+    rows[distinct] = entry.row;
+    storage.bounds[distinct] = static_cast<int32_t>(i);
+    distinct += entry.row != std::exchange(last_row, entry.row);
+  }
+  storage.bounds[distinct] = static_cast<int32_t>(count);
+  std::fill_n(&rows[distinct], kLookAhead, last_row);
+  std::fill_n(&storage.scales[0], group, 1.0f);
+  Strip strip = storage.Finish(distinct, dim);
+
+  const PoolFn pool = kernels.select_pool(batches[0].format, dim);
+  for (int64_t first = 0; first < distinct; first += group) {
+    strip.bounds = &storage.bounds[first];
+    strip.units = std::min(group, distinct - first);
+    for (int64_t i = 0; any_max_ && i < strip.units; ++i) {
+      kernels.sum_winners(batches, entries.data() + strip.bounds[i],
+                          entries.data() + strip.bounds[i + 1], dim, &sums[i * dim]);
+    }
+    if (!any_max_) pool(strip, {reinterpret_cast<char*>(&sums[0]), dim, Format::kFloat32});
+    take(RowGradients{&rows[first], strip.units, &sums[0]});
+  }
 }
 
-void RowSums::SumChunks() {
+void RowSums::Drain(const Sink& sink) {
   groups_.threads().Run(chunks_.size(), [&](int64_t i) {
-    const auto& [entries, dim, sum] = chunks_[i];
-    const Entry* const end = entries.data() + entries.size();
-    SumFor(dim)(call_.batches.data(), entries.data(), end, end, dim, &chunk_sums_[sum]);
+    const Chunk& chunk = chunks_[i];
+    SumRows(chunk.entries, chunk.dim,
+            [&](RowGradients sum) { std::copy_n(sum.values, chunk.dim, &chunk_sums_[chunk.sum]); });
+  });
+  groups_.threads().Run(tasks_.size(), [&](int64_t i) {
+    const Task& task = tasks_[i];
+    if (task.chunks == 0) {
+      SumRows(task.entries, call_.tables[task.table].dim,
+              [&](RowGradients sums) { sink(i, sums); });
+    } else {
+      const std::vector<uint32_t> row(1 + kLookAhead, task.entries[0].row);
+      sink(i, {row.data(), 1, AddChunks(task)});
+    }
   });
 }
 

@@ -1,6 +1,7 @@
 // The second half of every backward pass: each distinct row's summed gradient, handed to a sink.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -27,37 +28,9 @@ class RowSums {
 
   const std::vector<Task>& tasks() const { return tasks_; }
 
-  // open(task number) returns that task's sink, which has Prefetch(row) and Take(row, gradient).
-  // Take comes once for each row, in order, and may overwrite the gradient.
-  template <class Open>
-  void Drain(Open&& open) {
-    SumChunks();
-    groups_.threads().Run(tasks_.size(), [&](int64_t i) {
-      auto sink = open(i);
-      const Task& task = tasks_[i];
-      if (task.chunks > 0) return sink.Take(task.entries[0].row, AddChunks(task));
-      const int dim = call_.tables[task.table].dim;
-      const SumFn sum = SumFor(dim);
-      std::vector<float> storage(dim + kCacheLine / sizeof(float));
-      float* const gradient =
-          storage.data() +
-          (-reinterpret_cast<uintptr_t>(storage.data()) % kCacheLine) / sizeof(float);
-      const Entry* const end = task.entries.data() + task.entries.size();
-      const Entry* ahead = task.entries.data();
-      const auto prefetch_next_row = [&] {
-        if (ahead == end) return;
-        sink.Prefetch(ahead->row);
-        ahead = RowEnd(ahead, end);
-      };
-      for (int64_t n = PrefetchDistance(dim * sizeof(float)); n > 0; --n) prefetch_next_row();
-      for (const Entry *at = task.entries.data(), *next; at < end; at = next) {
-        prefetch_next_row();
-        next = RowEnd(at, end);
-        sum(call_.batches.data(), at, next, end, dim, gradient);
-        sink.Take(at->row, gradient);
-      }
-    });
-  }
+  // Calls sink(task number, gradients) until it has had every row. One task's calls are in order.
+  using Sink = std::function<void(int64_t, RowGradients)>;
+  void Drain(const Sink& sink);
 
  private:
   struct Chunk {
@@ -66,16 +39,10 @@ class RowSums {
     int64_t sum;
   };
 
-  static const Entry* RowEnd(const Entry* at, const Entry* end) {
-    const uint32_t row = at->row;
-    while (++at < end && at->row == row) {
-    }
-    return at;
-  }
-
   void PlanTable(size_t table);
-  SumFn SumFor(int dim) const;
-  void SumChunks();
+  // Sums the rows of `entries`, a few at a time, and hands them to take(gradients).
+  template <class Take>
+  void SumRows(std::span<const Entry> entries, int dim, Take&& take) const;
   float* AddChunks(const Task& task);
 
   const Call& call_;

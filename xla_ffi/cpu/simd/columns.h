@@ -14,6 +14,25 @@ inline constexpr int kLanes = TBE_LANES;
 template <int N>
 using Int = std::integral_constant<int, N>;
 
+// Stores that skip the cache, and so need not read a line before overwriting it.
+// clang-format off
+#if defined(__SSE2__)
+template <int N> constexpr bool kCanStream = N == kLanes && N * 4 <= __BIGGEST_ALIGNMENT__;
+TBE_INLINE void Stream(float* to, Floats<4> x) { _mm_stream_ps(to, x); }
+#if defined(__AVX2__)
+TBE_INLINE void Stream(float* to, Floats<8> x) { _mm256_stream_ps(to, x); }
+#endif
+#if defined(__AVX512F__)
+TBE_INLINE void Stream(float* to, Floats<16> x) { _mm512_stream_ps(to, x); }
+#endif
+TBE_INLINE void EndStreaming() { _mm_sfence(); }
+#else
+template <int N> constexpr bool kCanStream = false;
+template <class F> void Stream(float* to, F x);
+TBE_INLINE void EndStreaming() {}
+#endif
+// clang-format on
+
 // Calls fn(Int<N>, column) on disjoint slices of N columns that together cover [0, dim).
 template <class Fn>
 TBE_INLINE void EachSlice(int dim, Fn&& fn) {
@@ -43,64 +62,29 @@ TBE_INLINE float SumSlices(int dim, Fn&& fn) {
   return SumLanes(wide + other) + narrow;
 }
 
-// K vectors of N lanes that stay in registers while rows are added to them. A row is covered by
-// one or more blocks. Where they do not fit exactly, the last vector or the last block overlaps
-// the one before it and computes the same values again, so there is no slow tail.
-template <int N, int K>
-class Block {
- public:
-  static constexpr int kWidth = N * K;
-
-  // The block for the columns from `column` on.
-  TBE_INLINE Block(int dim, int column)
-      : start_(Min(column, Max(dim - kWidth, 0))), last_(Min(kWidth, dim) - N) {}
-
-  TBE_INLINE int start() const { return start_; }
-
-  // Calls fn(sum, column) for each vector.
-  template <class Fn>
-  TBE_INLINE void Each(Fn&& fn) {
-#pragma GCC unroll 16
-    for (int k = 0; k < K; ++k) fn(sums_[k], start_ + (k < K - 1 ? k * N : last_));
-  }
-
-  template <class Codec>
-  TBE_INLINE void Add(const void* row, float scale) {
-    Each([&](Floats<N>& sum, int64_t column)
-             TBE_LAMBDA { sum += scale * Load<Codec, N>(row, column); });
-  }
-
-  TBE_INLINE void Store(void* row, Format format, float scale) {
-    VisitFormat(format, [&]<class Codec>(Codec) TBE_LAMBDA {
-      Each([&](Floats<N>& sum, int64_t column)
-               TBE_LAMBDA { tbe::Store<Codec, N>(row, column, sum * scale); });
-    });
-  }
-
- private:
-  const int64_t start_, last_;
-  Floats<N> sums_[K] = {};
-};
-
-template <int N, int K, class Fn>
+template <int N, int K, int... kLarger, class Fn>
 TBE_INLINE auto WithVectors(int vectors, Fn&& fn) {
-  if constexpr (K > 1) {
-    if (vectors < K) return WithVectors<N, K - 1>(vectors, fn);
+  if constexpr (sizeof...(kLarger) > 0) {
+    if (vectors > K) return WithVectors<N, kLarger...>(vectors, fn);
   }
   return fn(Int<N>{}, Int<K>{});
 }
 
-// Returns fn(Int<N>, Int<K>) for the Block that covers `dim` columns in the fewest passes.
+// Returns fn(Int<N>, Int<K>) for blocks of K vectors of N lanes that cover `dim` columns in the
+// fewest passes. dim is at least N, and more than (K - 1) * N.
 template <class Fn>
 TBE_INLINE auto WithBlock(int dim, Fn&& fn) {
-  constexpr int kMostVectors = 8;
-  if (dim < 4) return WithVectors<1, 3>(dim, fn);
-  if constexpr (kLanes > 4) {
-    if (dim < kLanes) return WithVectors<4, kLanes / 4>((dim + 3) / 4, fn);
+  if (dim < 4) return WithVectors<1, 1, 2, 3>(dim, fn);
+  if constexpr (kLanes == 8) {
+    if (dim < kLanes) return WithVectors<4, 1, 2>((dim + 3) / 4, fn);
+  } else if constexpr (kLanes == 16) {
+    if (dim < kLanes) return WithVectors<4, 1, 2, 3, 4>((dim + 3) / 4, fn);
   }
   const int vectors = (dim + kLanes - 1) / kLanes;
-  const int passes = (vectors + kMostVectors - 1) / kMostVectors;
-  return WithVectors<kLanes, kMostVectors>((vectors + passes - 1) / passes, fn);
+  const int most = vectors % 16 == 0 ? 16 : 13;
+  const int passes = (vectors + most - 1) / most;
+  return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16>(
+      (vectors + passes - 1) / passes, fn);
 }
 
 }  // namespace

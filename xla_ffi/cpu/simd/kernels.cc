@@ -3,18 +3,19 @@
 // of a function to a CPU that cannot run it.
 #include "xla_ffi/cpu/kernels.h"
 
-#include "xla_ffi/cpu/simd/backward.h"
-#include "xla_ffi/cpu/simd/forward.h"
+#include "xla_ffi/cpu/simd/pool.h"
+#include "xla_ffi/cpu/simd/update.h"
 
 namespace tbe::cpu {
 
 extern constinit const Kernels TBE_KERNELS = {
     .name = TBE_ISA_NAME,
-    .lookup = Lookup,
-    .weight_grad = WeightGrad,
-    .select_sum = SelectSum,
+    .select_pool = SelectPool,
+    .pool_max = PoolMax,
+    .dot = Dot,
+    .sum_winners = SumWinners,
     .select_update = SelectUpdate,
-    .encode = Encode,
+    .store_rows = StoreRows,
     .squares = Squares,
 };
 

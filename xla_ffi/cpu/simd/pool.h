@@ -1,0 +1,156 @@
+// Kernels that gather rows and reduce them.
+#pragma once
+
+#include "xla_ffi/cpu/kernels.h"
+#include "xla_ffi/cpu/simd/columns.h"
+
+namespace tbe::cpu {
+namespace {
+
+// Sums stay in K registers of N lanes while a unit's rows are added. Wider rows take several
+// passes. Where the columns do not fill the blocks, the last vector or the last block overlaps the
+// one before it and computes the same values again, so there is no slow tail.
+template <class Codec, int N, int K>
+void Pool(const Strip& shared, Values out) {
+  constexpr int kElementBytes = sizeof(typename Codec::Stored);
+  const Strip strip = shared;
+  const int64_t last_block = Max(strip.dim - N * K, 0), last_vector = Min(strip.dim, N * K) - N;
+  const char* const* const ahead = strip.rows + PrefetchDistance(strip.dim * kElementBytes);
+  const int64_t out_bytes = ElementBytes(out.format);
+  const bool stream =
+      out.bypass_cache && out.format == Format::kFloat32 &&
+      (reinterpret_cast<uintptr_t>(out.data) | (out.stride | strip.dim) * 4) % kCacheLine == 0;
+  for (int64_t unit = 0; unit < strip.units; ++unit, out.data += out.stride * out_bytes) {
+    const int64_t begin = strip.bounds[unit], end = strip.bounds[unit + 1];
+    for (int64_t column = 0; column < strip.dim; column += N * K) {
+      const int64_t start = Min(column, last_block);
+      Floats<N> sums[K];
+      const auto each = [&](auto fn) TBE_LAMBDA {
+#pragma GCC unroll 16
+        for (int k = 0; k < K; ++k) fn(sums[k], k < K - 1 ? k * N : last_vector);
+      };
+      each([](Floats<N>& sum, int64_t) TBE_LAMBDA { sum = Floats<N>{}; });
+      for (int64_t i = begin; i < end; ++i) {
+        PrefetchFixed<N * K * kElementBytes>(ahead[i] + start * kElementBytes);
+        const char* const row = strip.rows[i] + start * kElementBytes;
+        const float weight = strip.weights[i];
+        each([&](Floats<N>& sum, int64_t at)
+                 TBE_LAMBDA { sum += weight * Load<Codec, N>(row, at); });
+      }
+      const float scale = strip.scales[unit];
+      char* const block = out.data + start * out_bytes;
+      if constexpr (kCanStream<N>) {
+        if (stream) {
+          each([&](Floats<N>& sum, int64_t at)
+                   TBE_LAMBDA { Stream(reinterpret_cast<float*>(block) + at, sum * scale); });
+          continue;
+        }
+      }
+      VisitFormat(out.format, [&]<class Out>(Out) TBE_LAMBDA {
+        each([&](Floats<N>& sum, int64_t at) TBE_LAMBDA { Store<Out, N>(block, at, sum * scale); });
+      });
+    }
+  }
+  if (stream) EndStreaming();
+}
+
+PoolFn SelectPool(Format rows, int dim) {
+  return VisitFormat(rows, [&]<class Codec>(Codec) {
+    return WithBlock(dim, [](auto n, auto k) -> PoolFn { return Pool<Codec, n, k>; });
+  });
+}
+
+// The first maximum wins a tie, and a NaN beats everything.
+template <class Codec, int N, int K>
+void Maximum(const Strip strip, Values out, int32_t* winners) {
+  constexpr int kElementBytes = sizeof(typename Codec::Stored);
+  const char* const* const ahead = strip.rows + PrefetchDistance(strip.dim * kElementBytes);
+  for (int64_t unit = 0; unit < strip.units; ++unit) {
+    const int64_t begin = strip.bounds[unit], end = strip.bounds[unit + 1];
+    for (int column = 0; column < strip.dim; column += N * K) {
+      Floats<N> best[K];
+      Ints<N> places[K];
+      const auto each = [&](auto fn) TBE_LAMBDA {
+#pragma GCC unroll 4
+        for (int k = 0; k < K; ++k) fn(best[k], places[k], Min(column + k * N, strip.dim - N));
+      };
+      each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
+        top = begin < end ? Load<Codec, N>(strip.rows[begin], at) : Floats<N>{};
+        place = Splat<Ints<N>>(begin < end ? strip.Place(unit, begin) : -1);
+      });
+      for (int64_t i = begin; i < end; ++i) {
+        PrefetchFixed<N * K * kElementBytes>(ahead[i] + column * kElementBytes);
+        const auto here = Splat<Ints<N>>(strip.Place(unit, i));
+        each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
+          const Floats<N> x = Load<Codec, N>(strip.rows[i], at);
+          const auto wins = (x > top) | ((x != x) & (top == top));
+          top = wins ? x : top;
+          place = wins ? here : place;
+        });
+      }
+      const int64_t index = unit * out.stride;
+      each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
+        VisitFormat(out.format, [&]<class Out>(Out) TBE_LAMBDA {
+          Store<Out, N>(out.data, index + at, top * strip.scales[unit]);
+        });
+        if (winners) Write(winners + index + at, place);
+      });
+    }
+  }
+}
+
+void PoolMax(const Strip& strip, Format rows, Values out, int32_t* winners) {
+  VisitFormat(rows, [&]<class Codec>(Codec) {
+    if (strip.dim > 2 * kLanes) return Maximum<Codec, kLanes, 4>(strip, out, winners);
+    if (strip.dim >= 4) return Maximum<Codec, 4, 2>(strip, out, winners);
+    Maximum<Codec, 1, 1>(strip, out, winners);
+  });
+}
+
+template <class Codec, class Cotangent>
+void DotRows(const Strip strip, Values cotangent, float* out) {
+  const int64_t row_bytes = strip.dim * sizeof(typename Codec::Stored);
+  const char* const* const ahead = strip.rows + PrefetchDistance(row_bytes);
+  for (int64_t unit = 0; unit < strip.units; ++unit) {
+    const int64_t index = unit * cotangent.stride;
+    for (int64_t i = strip.bounds[unit]; i < strip.bounds[unit + 1]; ++i) {
+      Prefetch(ahead[i], row_bytes);
+      out[i] = strip.scales[unit] * SumSlices(strip.dim, [&](auto n, int column) TBE_LAMBDA {
+                 return Load<Codec, n>(strip.rows[i], column) *
+                        Load<Cotangent, n>(cotangent.data, index + column);
+               });
+    }
+  }
+}
+
+void Dot(const Strip& strip, Format rows, Values cotangent, float* out) {
+  VisitFormat(rows, [&]<class Codec>(Codec) {
+    VisitFormat(cotangent.format, [&]<class Cotangent>(Cotangent) {
+      DotRows<Codec, Cotangent>(strip, cotangent, out);
+    });
+  });
+}
+
+void SumWinners(const Batch* batches, const Entry* begin, const Entry* end, int dim, float* out) {
+  memset(out, 0, dim * sizeof(float));
+  VisitFormat(batches[0].format, [&]<class Codec>(Codec) {
+    for (const Entry* at = begin; at < end; ++at) {
+      const Entry entry = *at;
+      const char* const cotangent = batches[entry.batch()].values;
+      const int32_t* const winners = batches[entry.batch()].winners;
+      const int64_t index = entry.value_index();
+      EachSlice(dim, [&](auto n, int column) TBE_LAMBDA {
+        Floats<n> x = Load<Codec, n>(cotangent, index + column);
+        if (winners) {
+          x = Read<Ints<n>>(winners + index + column) == entry.place ? x : Floats<n>{};
+        } else {
+          x *= entry.scale;
+        }
+        Write(out + column, Read<Floats<n>>(out + column) + x);
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tbe::cpu

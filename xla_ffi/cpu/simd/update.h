@@ -1,0 +1,130 @@
+// Kernels that take the summed gradients of distinct rows.
+#pragma once
+
+#include "xla_ffi/common/optimizers.h"
+#include "xla_ffi/cpu/kernels.h"
+#include "xla_ffi/cpu/simd/columns.h"
+
+namespace tbe::cpu {
+namespace {
+
+double Squares(RowGradients gradients, int dim) {
+  double squares = 0;
+  for (const float *row = gradients.values, *end = row + gradients.count * dim; row < end;
+       row += dim) {
+    squares += SumSlices(
+        dim, [&](auto n, int column) TBE_LAMBDA { return Square(Read<Floats<n>>(row + column)); });
+  }
+  return squares;
+}
+
+void StoreRows(const Table& table, RowGradients gradients) {
+  const int dim = table.dim;
+  const int64_t distance = PrefetchDistance(table.row_bytes);
+  VisitFormat(table.format, [&]<class Codec>(Codec) {
+    for (int64_t i = 0; i < gradients.count; ++i) {
+      Prefetch<true>(table.Row(gradients.rows[i + distance]), table.row_bytes);
+      char* const row = table.Row(gradients.rows[i]);
+      EachSlice(dim, [&](auto n, int column) TBE_LAMBDA {
+        Store<Codec, n>(row, column, Read<Floats<n>>(gradients.values + i * dim + column));
+      });
+    }
+  });
+}
+
+// The `Row` of optimizers.h.
+template <class Codec>
+class Row {
+ public:
+  TBE_INLINE Row(const Table& table, const Training& training, const Step& step, int64_t row,
+                 float* grad)
+      : memory_{table.Row(row), grad, {training.SlotRow(0, row), training.SlotRow(1, row)}},
+        dim_(table.dim),
+        rounding_(training.stochastic_rounding, step.noise_stream, row),
+        grad_squares_(Sum([](auto x) TBE_LAMBDA { return Square(x.grad()); })) {}
+
+  TBE_INLINE float dim() const { return static_cast<float>(dim_); }
+  TBE_INLINE float grad_squares() const { return grad_squares_; }
+  TBE_INLINE float state(int slot) const { return *memory_.slots[slot]; }
+  TBE_INLINE void set_state(int slot, float value) { *memory_.slots[slot] = value; }
+
+  template <class Fn>
+  TBE_INLINE float Sum(Fn&& fn) {
+    return SumSlices(dim_,
+                     [&](auto n, int column) TBE_LAMBDA { return fn(Slice<n>{memory_, column}); });
+  }
+
+  template <class Fn>
+  TBE_INLINE void Write(Fn&& fn) {
+    EachSlice(dim_, [&](auto n, int column) TBE_LAMBDA {
+      const Floats<n> weight = fn(Slice<n>{memory_, column});
+      Store<Codec, n>(memory_.weights, column, rounding_.Apply<Codec, n>(weight, column));
+    });
+  }
+
+ private:
+  struct Memory {
+    void* weights;
+    float* grad;
+    float* slots[kMaxSlots];
+  };
+
+  template <int N>
+  struct Slice {
+    const Memory& memory;
+    int64_t column;
+
+    TBE_INLINE Floats<N> weight() const { return Load<Codec, N>(memory.weights, column); }
+    TBE_INLINE Floats<N> grad() const { return Read<Floats<N>>(memory.grad + column); }
+    TBE_INLINE void keep(Floats<N> x) const { tbe::Write(memory.grad + column, x); }
+    TBE_INLINE Floats<N> state(int slot) const {
+      return Read<Floats<N>>(memory.slots[slot] + column);
+    }
+    TBE_INLINE void set_state(int slot, Floats<N> x) const {
+      tbe::Write(memory.slots[slot] + column, x);
+    }
+  };
+
+  const Memory memory_;
+  const int dim_;
+  const Rounding rounding_;
+  const float grad_squares_;
+};
+
+template <class Codec, class Optimizer>
+int64_t Update(const Table& shared_table, const Training& shared_training, const Step& shared_step,
+               RowGradients gradients) {
+  // Copies, so that the compiler need not read them again after each store.
+  const Table table = shared_table;
+  const Training training = shared_training;
+  const Step step = shared_step;
+  const auto optimizer = Read<Optimizer>(&step.settings);
+  const int64_t distance = PrefetchDistance(
+      table.row_bytes + (training.slot_widths[0] + training.slot_widths[1]) * sizeof(float));
+  int64_t skipped = -1;
+  for (int64_t i = 0; i < gradients.count; ++i) {
+    const int64_t ahead = gradients.rows[i + distance];
+    Prefetch<true>(table.Row(ahead), table.row_bytes);
+    for (int s = 0; s < kMaxSlots && Optimizer::kSlots[s].name; ++s) {
+      Prefetch<true>(training.SlotRow(s, ahead),
+                     Optimizer::kSlots[s].per_row ? 1 : table.dim * sizeof(float));
+    }
+    Row<Codec> row(table, training, step, gradients.rows[i], gradients.values + i * table.dim);
+    if (IsFinite(row.grad_squares())) [[likely]] {
+      optimizer.Update(row);
+    } else if (skipped < 0) {
+      skipped = gradients.rows[i];
+    }
+  }
+  return skipped;
+}
+
+UpdateFn SelectUpdate(Format table, int optimizer) {
+  return VisitFormat(table, [&]<class Codec>(Codec) {
+    return Visit(Optimizers{}, optimizer,
+                 []<class Optimizer>(Optimizer) -> UpdateFn { return Update<Codec, Optimizer>; });
+  });
+}
+
+}  // namespace
+}  // namespace tbe::cpu

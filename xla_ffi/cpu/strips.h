@@ -1,0 +1,32 @@
+// Builds the `Strip`s that the pooling kernels read. Checking ids here, in a pass of its own,
+// leaves those kernels with nothing to do but add rows.
+#pragma once
+
+#include "xla_ffi/cpu/kernels.h"
+#include "xla_ffi/cpu/memory.h"
+#include "xla_ffi/cpu/pieces.h"
+
+namespace tbe::cpu {
+
+struct StripStorage {
+  StripStorage(int64_t most_rows, int64_t most_units);
+
+  // Once the arrays are filled in: adds the look-ahead rows and returns the strip.
+  Strip Finish(int64_t units, int dim) const;
+
+  Array<const char*> rows;
+  Array<float> weights;
+  Array<int32_t> places, bounds;
+  Array<float> scales;
+};
+
+// The table rows that a piece reads, without its padding and bad ids.
+struct PieceStrip {
+  explicit PieceStrip(const Piece& piece);
+
+  StripStorage storage;
+  Strip strip;
+  FaultKey fault = kNoFault;
+};
+
+}  // namespace tbe::cpu
