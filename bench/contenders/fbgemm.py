@@ -61,8 +61,8 @@ def _batches(workload: Workload) -> list[tuple[Any, ...]]:
 
 def lookup(workload: Workload, how: Options) -> Runner:
     module, batches = _module(workload, how, "sgd"), _batches(workload)
-    torch.set_grad_enabled(False)
-    return Runner(lambda i: module(*batches[i % len(batches)]), lambda out: to_numpy(out[:256]))
+    call = torch.no_grad()(lambda i: module(*batches[i % len(batches)]))
+    return Runner(call, lambda out: to_numpy(out[:256]))
 
 
 def step(workload: Workload, how: Options) -> Runner:

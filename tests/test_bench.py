@@ -1,0 +1,55 @@
+"""The benchmarks run, and compare like with like. Nothing here depends on a time."""
+
+import json
+
+import numpy as np
+import pytest
+
+from bench import harness, workloads
+from bench.contenders import ours, plain_jax
+from bench.options import Options
+from tests import cases
+
+TINY = workloads.Workload("tiny", 3, 40, 6, 16, 3, alpha=1.2, ragged=True, weighted=True)
+
+
+def test_least_bytes():
+    workload = workloads.Workload("one-row", tables=2, rows=1, dim=8, batch=5, bag=3)
+    ids, offsets, rows, output = 2 * 5 * 3 * 4, 11 * 4, 2 * 32, 5 * 16 * 4
+    assert workload.least_bytes(32, 2) == ids + offsets + rows + 2 * output
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
+def test_plain_jax_takes_the_same_steps(optimizer):
+    import jax
+
+    samples = []
+    with jax.numpy_dtype_promotion("standard"):
+        for library in (ours, plain_jax):
+            runner = library.step(TINY, Options("cpu", "float32", "sum", optimizer))
+            samples.append(runner.sample([runner.call(i) for i in range(3)]))
+    cases.assert_close(*samples, slack=10)
+
+
+def constant(value):
+    return harness.Runner(lambda _: value, np.atleast_1d)
+
+
+def negated(value):
+    return constant(-value)
+
+
+def test_contenders_that_disagree_are_not_timed():
+    contenders = {harness.OURS: f"{__name__}:constant", "other": f"{__name__}:negated"}
+    with pytest.raises(AssertionError, match="other and jax_tbe disagree"):
+        harness.compare(contenders, (1.0,), 0, 1e-3)
+
+
+@pytest.mark.parametrize("program", [["bench.lookup"], ["bench.train", "--optimizer=dense"]])
+def test_programs_write_a_table_and_json(program, tmp_path):
+    path = tmp_path / "results.json"
+    flags = ["--workloads=small", "--peers=jax", "--seconds=0", f"--json={path}"]
+    assert "geometric mean" in cases.run_python("-m", *program, *flags).stdout
+    (row,) = json.loads(path.read_text())["rows"]
+    assert row["case"] == "small"
+    assert set(row["timings"]) == {"jax_tbe", "jax"}
