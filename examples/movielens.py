@@ -45,7 +45,9 @@ def read(path: Path) -> Ratings:
     table = _read_columns(path, ["userId", "movieId", "rating"])
     rating = _numbers(path, table["rating"], "a rating from 0 to 5", whole=False, most=5)
     _, users = np.unique(_numbers(path, table["userId"], "a whole number"), return_inverse=True)
-    movies, items = np.unique(_numbers(path, table["movieId"], "a whole number"), return_inverse=True)
+    movies, items = np.unique(
+        _numbers(path, table["movieId"], "a whole number"), return_inverse=True
+    )
     beside = sorted(file for file in path.parent.iterdir() if file.name.lower() == "movies.csv")
     if not beside:
         print(f"No movies.csv beside {path}: training without genres.")

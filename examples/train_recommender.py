@@ -25,8 +25,9 @@ HIDDEN = 64
 BATCH = 512
 PENALTY = 0.04  # On the squared norm of the rows that an example reads.
 
-SPARSE = tbe.optim.adagrad(learning_rate=0.1, eps=0.1 / BATCH)
-DENSE = optax.adam(learning_rate=1e-3)
+# A large eps keeps a film with one or two ratings from taking full-sized steps.
+SPARSE = tbe.optim.adagrad(learning_rate=0.2, eps=4 / BATCH)
+DENSE = optax.adam(learning_rate=1e-4)
 
 
 class Model(NamedTuple):
@@ -67,7 +68,9 @@ def loss_of(layers: dict[str, jax.Array], pooled: jax.Array, liked: jax.Array) -
 
 # Donating the model and the state lets the tables be updated in place.
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def step(model: Model, state: Any, bags: tbe.Bags, liked: jax.Array) -> tuple[Model, Any, jax.Array]:
+def step(
+    model: Model, state: Any, bags: tbe.Bags, liked: jax.Array
+) -> tuple[Model, Any, jax.Array]:
     pooled, pullback = tbe.sparse_vjp(model.tables, bags, pooling="mean")
     loss, (d_layers, d_pooled) = jax.value_and_grad(loss_of, (0, 1))(model.layers, pooled, liked)
     tables, sparse_state = SPARSE.apply(pullback(d_pooled), state[0], model.tables)

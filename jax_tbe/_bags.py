@@ -266,7 +266,7 @@ class Bags:
                 f"batch_size={self.batch_size}), got {len(self.offsets)}"
             )
         weights = self.weights
-        if weights is not None and (weights.shape, weights.dtype) != (self.ids.shape, np.float32):
+        if weights is not None and (weights.shape != self.ids.shape or weights.dtype != np.float32):
             raise ValueError(f"weights: expected float32[{len(self.ids)}], got {describe(weights)}")
 
     def _host_offsets(self) -> np.ndarray:

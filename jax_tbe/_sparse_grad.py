@@ -43,7 +43,7 @@ _GUARD = jax.extend.random.define_prng_impl(
 @functools.cache
 def _guard() -> jax.Array:
     with jax.ensure_compile_time_eval():
-        return jax.random.wrap_key_data(np.zeros(1, np.uint32), impl=_GUARD)
+        return jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_GUARD)
 
 
 @jax.tree_util.register_dataclass

@@ -46,7 +46,9 @@ class ArgumentTest(parameterized.TestCase):
         tables, bags = [jnp.ones((3, 2))], tbe.Bags([0], [0, 1], batch_size=1)
         with pytest.raises(TypeError, match=r"bags: expected a jax_tbe\.Bags, got \[0\]"):
             tbe.lookup(tables, [0])
-        with pytest.raises(ValueError, match=r"ids: expected a 1-D integer array, got int32\[2, 1\]"):
+        with pytest.raises(
+            ValueError, match=r"ids: expected a 1-D integer array, got int32\[2, 1\]"
+        ):
             tbe.lookup(tables, jax.tree.map(lambda x: jnp.stack([x, x]), bags))
         with pytest.raises(ValueError, match="bags: expected weights with weights_grad=True"):
             tbe.sparse_vjp(tables, bags, weights_grad=True)
@@ -71,11 +73,17 @@ class ArgumentTest(parameterized.TestCase):
         case = cases.make(batch=2)
         reading = case.sparse_grad(case.cotangents()).readings[0]
         op = _ops.Lookup(tuple(t.shape for t in case.tables), reading, np.dtype("float32"), False)
-        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op(case.ids, case.offsets, *case.tables)]
+        results = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op(case.ids, case.offsets, *case.tables)
+        ]
         call = jax.ffi.ffi_call("jax_tbe_lookup", results)
         spec = [0, *op.spec()]
         wrong = [spec[:-1], [*spec, 0], []]
         wrong += [[*spec[:i], n, *spec[i + 1 :]] for i in range(len(spec)) for n in (-1, 1000)]
         for numbers in wrong:
-            with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT.*jax_tbe_lookup"):
-                jax.block_until_ready(call(case.ids, case.offsets, *case.tables, spec=np.int64(numbers)))
+            with pytest.raises(
+                jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT.*jax_tbe_lookup"
+            ):
+                jax.block_until_ready(
+                    call(case.ids, case.offsets, *case.tables, spec=np.int64(numbers))
+                )

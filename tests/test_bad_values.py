@@ -23,7 +23,7 @@ BAD_OFFSETS = [
 
 
 def tables():
-    return [jnp.ones((3, 2)), jnp.ones((5, 2))]
+    return [jnp.ones((3, 2), jnp.float32), jnp.ones((5, 2), jnp.float32)]
 
 
 def recorded(message):
@@ -41,7 +41,9 @@ def check_every_gradient_refuses(bags, pooling, message):
     grad = jax.jit(gradient)(tables())
     recorded(message)
     step = jax.jit(optimizer.apply, donate_argnums=(1, 2))
-    assert_same_bits(step(grad, optimizer.init(tables()), tables()), (tables(), optimizer.init(tables())))
+    assert_same_bits(
+        step(grad, optimizer.init(tables()), tables()), (tables(), optimizer.init(tables()))
+    )
     recorded(message)
     dense = jax.jit(jax.grad(lambda t: tbe.lookup(t, bags, pooling=pooling).sum()))(tables())
     assert not any(x.any() for x in dense)
@@ -68,7 +70,7 @@ class BadValueTest(parameterized.TestCase):
         recorded(message)
         tbe.check()  # It was cleared.
 
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_bad_id_writes_no_row(self, pooling):
         bags = tbe.Bags([0, 1, 2, 4, 5], [0, 1, 3, 4, 5], batch_size=2)
         check_every_gradient_refuses(bags, pooling, "feature 1 has id 5 at position 4")
@@ -86,9 +88,13 @@ class BadValueTest(parameterized.TestCase):
         @jax.jit
         @jax.grad
         def grad(weights, offsets):
-            return tbe.lookup(tables()[:1], tbe.Bags([0, 1, 9, 9], offsets, weights, batch_size=2)).sum()
+            return tbe.lookup(
+                tables()[:1], tbe.Bags([0, 1, 9, 9], offsets, weights, batch_size=2)
+            ).sum()
 
-        np.testing.assert_array_equal(grad(jnp.ones(4), np.array([0, 1, 3])), [2, np.nan, np.nan, 0])
+        np.testing.assert_array_equal(
+            grad(jnp.ones(4), np.array([0, 1, 3])), [2, np.nan, np.nan, 0]
+        )
         recorded("id 9 at position 2")
         assert np.isnan(grad(jnp.ones(4), np.array([0, 1, 7]))).all()
         recorded("offset 7")
@@ -113,18 +119,22 @@ class BadValueTest(parameterized.TestCase):
     def test_a_bad_id_in_a_frozen_table_stops_the_step(self):
         optimizer = tbe.optim.per_table([tbe.optim.sgd(1.0), None])
         bags = tbe.Bags([0, 5], [0, 1, 2], batch_size=1)
-        result, _ = cases.train_step(optimizer)(tables(), optimizer.init(tables()), bags, jnp.ones((1, 4)))
+        result, _ = cases.train_step(optimizer)(
+            tables(), optimizer.init(tables()), bags, jnp.ones((1, 4))
+        )
         assert_same_bits(result, tables())
         recorded("id 5")
 
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_skipping_is_opt_in_and_treats_bad_ids_as_padding(self, pooling):
         case = cases.make(pooling=pooling)
         case.ids[1:20:3] = [-7, 24, 2**31 - 1, 99, -2, 30, 24]
         output, pullback = tbe.sparse_vjp(case.arrays, case.bags, skip_bad_ids=True, **case.options)
         assert_close(output, case.join(oracle.lookup(case)))
         cotangents = case.cotangents()
-        assert_close(pullback(case.join(cotangents)).to_dense(), oracle.gradients(case, cotangents)[0])
+        assert_close(
+            pullback(case.join(cotangents)).to_dense(), oracle.gradients(case, cotangents)[0]
+        )
 
     @parameterized.parameters(np.nan, np.inf, -np.inf, 1e30)
     def test_a_row_with_a_bad_gradient_is_left_alone(self, bad):
@@ -133,7 +143,9 @@ class BadValueTest(parameterized.TestCase):
         cotangent = np.ones_like(table)
         cotangent[1, 20] = bad
         bags = tbe.Bags.from_padded(np.arange(3))
-        (result,), state = cases.train_step(optimizer)([table], optimizer.init([table]), bags, cotangent)
+        (result,), state = cases.train_step(optimizer)(
+            [table], optimizer.init([table]), bags, cotangent
+        )
         recorded("gradient of row 1 of table 0")
         assert_close(result, table * [[0.5], [1], [0.5]])
         for slot in state.slots[0].values():
@@ -144,7 +156,9 @@ class BadValueTest(parameterized.TestCase):
     def test_a_nan_learning_rate_writes_nothing(self):
         optimizer = tbe.optim.sgd(lambda count: jnp.sqrt(count.astype(jnp.float32) - 1))
         bags = tbe.Bags([0, 0], [0, 1, 2], batch_size=1)
-        result, _ = cases.train_step(optimizer)(tables(), optimizer.init(tables()), bags, jnp.ones((1, 4)))
+        result, _ = cases.train_step(optimizer)(
+            tables(), optimizer.init(tables()), bags, jnp.ones((1, 4))
+        )
         assert_same_bits(result, tables())
         recorded("learning_rate of optimizer 0 is NaN")
 
@@ -163,7 +177,9 @@ class BadValueTest(parameterized.TestCase):
 
     def test_eager_grad_raises(self):
         with pytest.raises(tbe.BadValueError, match="id 3"):
-            jax.grad(lambda t: tbe.lookup([t], tbe.Bags([3], [0, 1], batch_size=1)).sum())(tables()[0])
+            jax.grad(lambda t: tbe.lookup([t], tbe.Bags([3], [0, 1], batch_size=1)).sum())(
+                tables()[0]
+            )
 
     @parameterized.parameters(range(8))
     def test_random_ids_and_offsets_never_write_or_crash(self, seed):
@@ -174,7 +190,9 @@ class BadValueTest(parameterized.TestCase):
         for _ in range(10):
             ids, offsets = case.ids.copy(), case.offsets.copy()
             target, end = (ids, offsets[-1]) if seed < 4 else (offsets, len(offsets))
-            target[rng.integers(0, end, 2)] = rng.choice([-1, 1], 2) * (71 << rng.integers(0, 24, 2))
+            target[rng.integers(0, end, 2)] = rng.choice([-1, 1], 2) * (
+                71 << rng.integers(0, 24, 2)
+            )
             bags = tbe.Bags(ids, offsets, batch_size=case.sizes)
             result, _ = step(case.arrays, optimizer.init(case.arrays), bags, cotangent)
             assert_same_bits(result, case.tables)

@@ -78,7 +78,10 @@ class BagsTest(parameterized.TestCase):
     @parameterized.parameters(-1, 3)
     def test_traced_lengths_out_of_range_are_reported(self, length):
         ids, lengths = np.zeros((1, 2), np.int32), np.array([length])
-        for bags in (jax.jit(Bags.from_padded)(ids, lengths=lengths), jax.jit(Bags.from_lengths)(ids[0], lengths)):
+        for bags in (
+            jax.jit(Bags.from_padded)(ids, lengths=lengths),
+            jax.jit(Bags.from_lengths)(ids[0], lengths),
+        ):
             with pytest.raises(tbe.BadValueError):
                 tbe.lookup([jnp.ones((1, 1))], bags)
 
@@ -119,7 +122,10 @@ class BagsTest(parameterized.TestCase):
         (lambda: Bags([0], [0, 1], batch_size=1.0), "batch_size: expected a static integer"),
         (lambda: Bags([0], [0, 1], batch_size=-1), "batch_size: expected 0 to"),
         (lambda: jax.jit(lambda n: Bags([0], [0, 1], batch_size=n))(1), "expected a static"),
-        (lambda: Bags([0], [0, 0, 0, 1], batch_size=2), "offsets: expected one for each bag.*got 4"),
+        (
+            lambda: Bags([0], [0, 0, 0, 1], batch_size=2),
+            "offsets: expected one for each bag.*got 4",
+        ),
         (lambda: Bags([0], [], batch_size=2), "offsets: expected one for each bag.*got 0"),
         (lambda: Bags([0], [0, BIG], batch_size=1), "offsets: expected values that fit"),
         (lambda: Bags([0.5], [0, 1], batch_size=1), r"ids: expected integers.*float64\[1\]"),

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -21,8 +22,6 @@ def test_least_bytes():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 def test_plain_jax_takes_the_same_steps(optimizer):
-    import jax
-
     samples = []
     with jax.numpy_dtype_promotion("standard"):
         for library in (ours, plain_jax):
@@ -39,6 +38,7 @@ def negated(value):
     return constant(-value)
 
 
+@pytest.mark.subprocess
 def test_contenders_that_disagree_are_not_timed():
     contenders = {harness.OURS: f"{__name__}:constant", "other": f"{__name__}:negated"}
     with pytest.raises(AssertionError, match="other and jax_tbe disagree"):
@@ -46,6 +46,7 @@ def test_contenders_that_disagree_are_not_timed():
 
 
 @pytest.mark.parametrize("program", [["bench.lookup"], ["bench.train", "--optimizer=dense"]])
+@pytest.mark.subprocess
 def test_programs_write_a_table_and_json(program, tmp_path):
     path = tmp_path / "results.json"
     flags = ["--workloads=small", "--peers=jax", "--seconds=0", f"--json={path}"]

@@ -17,7 +17,7 @@ def train(steps, carry=None):
     """Big enough for every parallel path: a shared sort, hot rows, many tasks."""
     case = cases.make(
         dims=(24, 70), rows=5000, dtypes=cases.DTYPES, feature_tables=(0, 0, 0, 1),
-        batch=300, longest=100, weighted=True,
+        batch=300, longest=100, weighted=True, padding=0,
     )  # fmt: skip
     case.ids[: case.offsets[-1] : 3] = 11
     optimizer = tbe.optim.lamb(0.01, seed=3)
@@ -35,10 +35,13 @@ def train(steps, carry=None):
 
 
 def digest(tree):
-    return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(tree))).hexdigest()
+    return hashlib.sha256(
+        b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(tree))
+    ).hexdigest()
 
 
 @pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.subprocess
 def test_a_fresh_process_with_other_threads_resumes_to_the_same_bits(threads, tmp_path):
     saved = tmp_path / "state.pickle"
     saved.write_bytes(pickle.dumps(train(1)[0]))
@@ -60,15 +63,19 @@ def test_python_threads_do_not_disturb_each_other():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="instruction sets are the CPU's")
 @pytest.mark.parametrize("name", ["baseline", "avx2"])
+@pytest.mark.subprocess
 def test_older_instruction_sets_pass_too(name):
     order = ["baseline", "avx2", "avx512"]
     if cpu.INSTRUCTION_SET not in order[order.index(name) + 1 :]:
         pytest.skip(f"{name} is not older than this CPU's best")
     chosen = "vector_tail or 16_bit or against_the_oracle or Rounding or larger_than or max_of"
     files = [f"tests/test_{topic}.py" for topic in ("lookup", "gradients", "optimizers")]
-    cases.run_python("-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, JAX_TBE_ISA=name)
+    cases.run_python(
+        "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, JAX_TBE_ISA=name
+    )
 
 
+@pytest.mark.subprocess
 def test_an_unknown_instruction_set_is_an_error():
     result = cases.run_python("-c", "import jax_tbe", check=False, JAX_TBE_ISA="mmx")
     assert "JAX_TBE_ISA: expected one of" in result.stderr

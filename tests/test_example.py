@@ -73,10 +73,12 @@ def final_auc(*arguments):
     return float(re.fullmatch(r"held-out AUC (0\.\d{4})", lines[-1])[1])
 
 
+@pytest.mark.subprocess
 def test_it_learns_generated_data():
     assert final_auc("--epochs", 2) > 0.8
 
 
+@pytest.mark.subprocess
 def test_it_learns_from_a_file(tmp_path):
     data = movielens.generate(0, users=60, items=50, count=8000)
     rows = np.stack([data.users + 1, data.items * 7, np.where(data.liked, 4, 3)], axis=1)
@@ -85,7 +87,10 @@ def test_it_learns_from_a_file(tmp_path):
     assert final_auc("--ratings", path) > 0.75
 
 
+@pytest.mark.subprocess
 def test_a_missing_file_is_a_message(tmp_path):
-    result = cases.run_python("examples/train_recommender.py", "--ratings", tmp_path / "no", check=False)
+    result = cases.run_python(
+        "examples/train_recommender.py", "--ratings", tmp_path / "no", check=False
+    )
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith(f"error: {tmp_path / 'no'}")

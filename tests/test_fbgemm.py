@@ -29,7 +29,12 @@ def compare(function, workload, how, calls):
 @pytest.mark.parametrize("pooling", ["sum", "mean"])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_lookup(pooling, weighted):
-    compare("lookup", dataclasses.replace(WORKLOAD, weighted=weighted), Options("cpu", "float32", pooling), 1)
+    compare(
+        "lookup",
+        dataclasses.replace(WORKLOAD, weighted=weighted),
+        Options("cpu", "float32", pooling),
+        1,
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])

@@ -12,7 +12,7 @@ from tests import cases, oracle
 from tests.cases import DTYPES, POOLINGS, assert_close
 
 
-def check_gradients(case, out_dtype="float32"):
+def check_gradients(case, out_dtype="float32", slack=1):
     """Both routes against the oracle."""
     cotangents = case.cotangents(dtype=out_dtype)
     options = case.options | {"out_dtype": out_dtype}
@@ -31,12 +31,12 @@ def check_gradients(case, out_dtype="float32"):
     grads, _, d_weights = oracle.gradients(case, cotangents)
     assert [grad.dtype for grad in dense[0]] == [table.dtype for table in case.tables]
     for found in (dense, sparse):
-        assert_close(found, (grads, d_weights if weighted else None))
+        assert_close(found, (grads, d_weights if weighted else None), slack=slack)
     assert_close(norm, np.sqrt(sum((grad**2).sum() for grad in grads)))
 
 
 class GradientTest(parameterized.TestCase):
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_finite_differences(self, pooling):
         case = cases.make(pooling=pooling, feature_tables=(0, 1, 0))
         weights = None if pooling == "max" else np.linspace(-1, 2, len(case.ids), dtype=np.float32)
@@ -48,7 +48,9 @@ class GradientTest(parameterized.TestCase):
 
     @parameterized.parameters(itertools.product(POOLINGS, DTYPES))
     def test_every_pooling_and_dtype(self, pooling, out_dtype):
-        case = cases.make(dims=(20, 3, 64), dtypes=DTYPES, pooling=pooling, weighted=pooling != "max")
+        case = cases.make(
+            dims=(20, 3, 64), dtypes=DTYPES, pooling=pooling, weighted=pooling != "max"
+        )
         check_gradients(case, out_dtype)
 
     @parameterized.parameters(range(24))
@@ -58,14 +60,16 @@ class GradientTest(parameterized.TestCase):
     @parameterized.parameters("sum", "max")
     def test_every_vector_tail(self, pooling):
         dims = (*range(1, 36), 100, 127, 129, 300, 516, 1025, 2500)
-        check_gradients(cases.make(dims=dims, rows=3, batch=3, pooling=pooling, weighted=pooling == "sum"))
+        check_gradients(
+            cases.make(dims=dims, rows=3, batch=3, pooling=pooling, weighted=pooling == "sum")
+        )
 
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_hot_rows_are_summed_in_chunks(self, pooling):
         case = cases.make(dims=(24, 200), rows=50, batch=200, longest=30, pooling=pooling)
         used = case.ids[: case.offsets[-1]]
         used[(used >= 10) & (used < 49)] = 7
-        check_gradients(case)
+        check_gradients(case, slack=4)  # Thousands of float32 additions a row.
 
     def test_one_table_with_enough_ids_for_a_shared_sort(self):
         check_gradients(cases.make(dims=(2,), rows=300_000, batch=200, longest=400, weighted=True))

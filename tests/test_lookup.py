@@ -37,7 +37,7 @@ class LookupTest(parameterized.TestCase):
         dims = (*range(1, 70), *range(71, 290, 7), 128, 256, 512, 1000, 1024, 1025, 2500)
         check_lookup(cases.make(dims=dims, dtypes=(dtype,), rows=3, batch=2, pooling=pooling))
 
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_batch_that_is_shared_between_threads(self, pooling):
         check_lookup(cases.make(dims=(48, 128), rows=999, batch=700, longest=12, pooling=pooling))
 
@@ -59,7 +59,7 @@ class LookupTest(parameterized.TestCase):
             assert (case.bags.ids.dtype, case.bags.offsets.dtype) == (id_dtype, offset_dtype)
             check_lookup(case)
 
-    @parameterized.parameters(POOLINGS)
+    @parameterized.parameters(*POOLINGS)
     def test_nothing_to_look_up(self, pooling):
         tables = [jnp.ones((3, 2)), jnp.ones((0, 2))]
         for ids, offsets, batch in (([], [0] * 5, 2), ([], [0], 0), ([7, 7], [0] * 3, 1)):

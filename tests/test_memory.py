@@ -69,7 +69,9 @@ class MemoryTest(parameterized.TestCase):
         tables = [make().block_until_ready()]
         address = tables[0].unsafe_buffer_pointer()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        tables, _ = cases.train_step(optimizer)(tables, optimizer.init(tables), bags, jnp.ones((1, dim)))
+        tables, _ = cases.train_step(optimizer)(
+            tables, optimizer.init(tables), bags, jnp.ones((1, dim))
+        )
         expected = np.float32([[-1], [0], [1], [1], [1], [1]]).repeat(dim, 1)
         cases.assert_same_bits(tbe.lookup(tables, probe), expected)
         assert tables[0].unsafe_buffer_pointer() == address

@@ -29,7 +29,10 @@ def check_steps(case, optimizer, rules, steps=3):
             expected = oracle.step(*rule, old, before[t], grads[t], touched[t], k)
             assert tables[t].dtype == old.dtype
             assert_close((tables[t], state.slots[t]), expected, slack=3)
-            untouched = jax.tree.map(lambda x, t=t, m=touched: np.array(x)[~m[t]], (tables[t], state.slots[t], old, before[t]))
+            untouched = jax.tree.map(
+                lambda x, t=t, m=touched: np.array(x)[~m[t]],
+                (tables[t], state.slots[t], old, before[t]),
+            )
             assert_same_bits(untouched[:2], untouched[2:])
 
 
@@ -75,9 +78,12 @@ class OptimizerTest(parameterized.TestCase):
         optimizer = tbe.optim.per_table([r and getattr(tbe.optim, r[0])(**r[1]) for r in rules])
         check_steps(cases.make(dims=(4, 5, 6, 7)), optimizer, lambda _: rules)
 
+    @jax.numpy_dtype_promotion("standard")
     def test_optax_schedule_starts_at_step_zero(self):
         optimizer = tbe.optim.sgd(optax.piecewise_constant_schedule(1.0, {1: 0.5, 2: 0.5}))
-        check_steps(cases.make(), optimizer, lambda k: [("sgd", {"learning_rate": 0.5 ** (k - 1)})] * 2)
+        check_steps(
+            cases.make(), optimizer, lambda k: [("sgd", {"learning_rate": 0.5 ** (k - 1)})] * 2
+        )
 
     def test_traced_hyperparameters(self):
         table = np.ones((2, 3), np.float32)
@@ -155,7 +161,11 @@ class OptimizerTest(parameterized.TestCase):
             (ValueError, "per_table's 1 optimizers", lambda: optim.per_table([sgd]).init(tables)),
             (TypeError, "grad: expected the SparseGrad", lambda: sgd.apply(tables, state, tables)),
             (TypeError, "state: expected the State", lambda: sgd.apply(grad, tables, tables)),
-            (ValueError, "tables: expected the shapes", lambda: sgd.apply(grad, state, tables[::-1])),
+            (
+                ValueError,
+                "tables: expected the shapes",
+                lambda: sgd.apply(grad, state, tables[::-1]),
+            ),
             (ValueError, r"state.slots\[0\].*mu", lambda: optim.adam(1).apply(grad, state, tables)),
         ]:
             with pytest.raises(error, match=message):

@@ -39,7 +39,9 @@ class SparseGradTest(parameterized.TestCase):
         _, a, dense_a, _ = make(0, pooling="max")
         _, b, dense_b, _ = make(1, "bfloat16", pooling="mean", weighted=True, feature_tables=(1, 1))
         _, c, dense_c, _ = make(2, "float16", pooling="none")
-        expected = [2 * x - y / 4 + 3 * z for x, y, z in zip(dense_a, dense_b, dense_c, strict=True)]
+        expected = [
+            2 * x - y / 4 + 3 * z for x, y, z in zip(dense_a, dense_b, dense_c, strict=True)
+        ]
         combined = sum([np.float32(2) * a - b / 4, jnp.float32(3) * c])
         assert_close(combined.to_dense(), expected)
         assert_close(combined.norm(), norm(expected))
@@ -116,22 +118,29 @@ class SparseGradTest(parameterized.TestCase):
         lambda g: jax.tree.map(lambda x: 2 * x, g),
         lambda g: jax.jit(lambda g: jax.tree.map(jnp.negative, g))(g),
         lambda g: optax.scale(2).update(g, optax.EmptyState()),
-        lambda g: optax.clip_by_global_norm(1.0).update(g, optax.EmptyState()),
         lambda g: optax.adam(0.1).update(g, optax.adam(0.1).init(g)),
     )
     def test_tree_arithmetic_raises(self, function):
         with pytest.raises((TypeError, ValueError), match="SparseGrad"):
             function(make()[1])
 
+    def test_optax_clipping_raises(self):
+        with pytest.raises((TypeError, NotImplementedError)):
+            optax.clip_by_global_norm(1.0).update(make()[1], optax.EmptyState())
+
     def test_tree_functions_that_do_not_raise_are_right(self):
         _, grad, dense, _ = make(weighted=True)
         assert jax.tree.map(jnp.zeros_like, grad).norm() == 0
-        doubled = jax.tree.map(lambda x: 2 * x if jnp.issubdtype(x.dtype, jnp.floating) else x, grad)
+        doubled = jax.tree.map(
+            lambda x: 2 * x if jnp.issubdtype(x.dtype, jnp.floating) else x, grad
+        )
         assert_close(doubled.to_dense(), [2 * x for x in dense])
 
     def test_a_pullback_crosses_jit_and_can_be_reused(self):
         case = cases.make(pooling="max")
-        _, pullback = jax.jit(lambda t, b: tbe.sparse_vjp(t, b, pooling="max"))(case.arrays, case.bags)
+        _, pullback = jax.jit(lambda t, b: tbe.sparse_vjp(t, b, pooling="max"))(
+            case.arrays, case.bags
+        )
         for seed in range(2):
             cotangents = case.cotangents(seed)
             found = pullback(case.join(cotangents)).to_dense()

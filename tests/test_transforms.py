@@ -99,7 +99,9 @@ class TransformTest(parameterized.TestCase):
         tables = [np.stack([case.tables[0], -case.tables[0]], axis=2), case.tables[1]]
         function = jax.vmap(lambda t: tbe.lookup(t, case.bags), ([2, None],))
         first, second = oracle.lookup(case)
-        assert_close(function(tables), np.stack([np.hstack([first, second]), np.hstack([-first, second])]))
+        assert_close(
+            function(tables), np.stack([np.hstack([first, second]), np.hstack([-first, second])])
+        )
         grads, expected = jax.grad(lambda t: function(t).sum())(tables), summed_gradients([case])
         assert_close(grads, [np.stack([expected[0]] * 2, axis=2), 2 * expected[1]])
 
@@ -120,7 +122,9 @@ class TransformTest(parameterized.TestCase):
 
     @parameterized.parameters(([1, 2],), ([0, 3],), ([0, -1],), ([-1, 1],))
     def test_vmap_reports_a_lane_with_bad_offsets(self, bad):
-        function = jax.vmap(lambda o: tbe.lookup([jnp.ones((3, 1))], tbe.Bags([0, 1], o, batch_size=1)))
+        function = jax.vmap(
+            lambda o: tbe.lookup([jnp.ones((3, 1))], tbe.Bags([0, 1], o, batch_size=1))
+        )
         assert np.isnan(jax.jit(function)(np.array([[0, 1], bad, [0, 0]]))[1]).all()
         with pytest.raises(tbe.BadValueError, match="offsets"):
             tbe.check()
@@ -135,7 +139,9 @@ class TransformTest(parameterized.TestCase):
             return optimizer.apply(case.sparse_grad(cotangents), optimizer.init(tables), tables)[0]
 
         grads = oracle.gradients(case, cotangents)[0]
-        expected = [np.stack([t - 0.5 * g, t - 2 * g]) for t, g in zip(case.tables, grads, strict=True)]
+        expected = [
+            np.stack([t - 0.5 * g, t - 2 * g]) for t, g in zip(case.tables, grads, strict=True)
+        ]
         assert_close(jax.vmap(step)(np.float32([0.5, 2])), expected)
 
     @parameterized.parameters(itertools.product(("mean", "max"), (False, True)))

@@ -37,9 +37,9 @@ def _optimizer(name: str, rounding: Rounding, **settings: Any) -> Optimizer:
     if unknown := sorted(rounding.keys() - Rounding.__annotations__.keys()):
         raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
     for key, value in settings.items():
-        if key in ("b1", "b2", "momentum"):
+        if key in ("b1", "b2", "momentum"):  # Anything nearer to 1 is 1 in float32.
             settings[key] = _checks.real(
-                key, value, "at least 0 and under 1", lambda x: 0 <= x < 1 and np.float32(x) < 1
+                key, value, "at least 0 and under 1", lambda x: 0 <= x < 1 - 2**-25
             )
         elif not (key == "learning_rate" and callable(value)):
             settings[key] = _checks.real(

@@ -8,12 +8,14 @@
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace tbe::cpu {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kWorthPopulating = 64 << 10;  // One system call in place of many page faults.
 constexpr int64_t kMostKeptScratch = 256 << 20;
 
 // A buffer is moved on its third use, so that one made anew for each step is left alone. XLA does
@@ -23,28 +25,28 @@ constexpr int64_t kUsesBeforeMove = 3;
 constexpr int64_t kUsesBetweenMoves = 128;
 constexpr size_t kMostTrackedBuffers = 1 << 16;
 
-// Advice is only a hint: where the kernel refuses it, pages stay as they are.
+// Linux's numbers for madvise. Older C libraries lack the names of the last two.
+enum class Advice { kHugePages = 14, kPopulate = 23, kCollapse = 25 };
+
+// Applies to the whole pages in the range. It is only a hint: nothing changes if it is refused.
 void Advise([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes,
-            [[maybe_unused]] bool move_now) {
+            [[maybe_unused]] Advice advice) {
 #if defined(__linux__)
-  static const bool enabled = [] {
+  static const bool huge_pages = [] {
     const char* setting = std::getenv("JAX_TBE_HUGE_PAGES");
     return !setting || std::strcmp(setting, "0") != 0;
   }();
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, Linux 6.1; older C libraries lack the name.
+  if (advice != Advice::kPopulate && !huge_pages) return;
+  const uintptr_t page = advice == Advice::kPopulate ? getpagesize() : kHugePage;
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (!enabled || begin >= end) return;
-  madvise(reinterpret_cast<void*>(begin), end - begin, move_now ? kCollapse : MADV_HUGEPAGE);
+  const uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, static_cast<int>(advice));
 #endif
 }
 
 }  // namespace
 
-void AdviseFresh(void* data, int64_t bytes) {
-  if (bytes >= 2 * kHugePage) Advise(data, bytes, false);
-}
+void AdviseFresh(void* data, int64_t bytes) { Advise(data, bytes, Advice::kHugePages); }
 
 void AdviseReused(const void* data, int64_t bytes) {
   if (bytes < 2 * kHugePage) return;
@@ -54,18 +56,21 @@ void AdviseReused(const void* data, int64_t bytes) {
   if (uses.size() >= kMostTrackedBuffers) uses.clear();
   const int64_t use = ++uses[Mix(reinterpret_cast<uintptr_t>(data), bytes)];
   lock.unlock();
-  if (use % kUsesBetweenMoves == kUsesBeforeMove) Advise(data, bytes, true);
+  if (use % kUsesBetweenMoves == kUsesBeforeMove) Advise(data, bytes, Advice::kCollapse);
 }
 
 void Zero(void* data, int64_t bytes, const Threads& threads) {
   AdviseFresh(data, bytes);
   // Slices end on huge-page boundaries, so that no two threads fault on one page.
   const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % kHugePage);
-  threads.For(bytes).RunSlices(
-      bytes ? lead + bytes : 0, kHugePage, [&](int64_t begin, int64_t end) {
-        begin = std::max(begin, lead);
-        std::memset(static_cast<char*>(data) + (begin - lead), 0, end - begin);
-      });
+  threads.For(bytes).RunSlices(bytes ? lead + bytes : 0, kHugePage,
+                               [&](int64_t begin, int64_t end) {
+                                 begin = std::max(begin, lead);
+                                 char* const slice = static_cast<char*>(data) + (begin - lead);
+                                 if (end - begin >= kWorthPopulating)
+                                   Advise(slice, end - begin, Advice::kPopulate);
+                                 std::memset(slice, 0, end - begin);
+                               });
 }
 
 void Fill(void* data, Format format, int64_t begin, int64_t end, float value) {
