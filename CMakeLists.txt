@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(jax_tbe LANGUAGES CXX)
 
 option(JAX_TBE_WERROR "Treat compiler warnings as errors" OFF)
+option(JAX_TBE_CUDA_SHIM "Also build the CUDA kernels for the CPU, for tests only" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -36,4 +37,14 @@ target_link_libraries(tbe_options INTERFACE Threads::Threads)
 target_compile_options(tbe_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>"
                        "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAX_TBE_WERROR}>>:-Werror>")
 
+include(cuda/detect.cmake)
 add_subdirectory(xla_ffi)
+if(tbe_cuda_architectures)
+  enable_language(CUDA)
+  add_subdirectory(cuda)
+else()
+  message(STATUS "jax_tbe will have no CUDA back end: ${tbe_cuda_absence}")
+endif()
+if(JAX_TBE_CUDA_SHIM)
+  add_subdirectory(tests/cuda_shim)
+endif()

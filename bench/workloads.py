@@ -107,6 +107,12 @@ SUITES = {
         Workload("weighted", 8, 300_000, 64, 2048, 12, weighted=True),
         Workload("hot-row", 2, 1_000_000, 64, 32768, 3, hot=True),
     ],
+    "gpu": [
+        Workload("unpooled", 10, 1_600_000, 128, 104_857, 1, alpha=1.05, pooled=False),
+        Workload("pooled", 10, 1_600_000, 128, 8192, 20, alpha=1.05),
+        Workload("pooled-uniform", 10, 1_600_000, 128, 8192, 20),
+        Workload("pooled-narrow", 100, 500_000, 16, 8192, 4, alpha=1.05, ragged=True),
+    ],
 }
 
 

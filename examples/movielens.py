@@ -58,9 +58,10 @@ def read(path: Path) -> Ratings:
 def _read_genres(path: Path, movies: np.ndarray) -> np.ndarray:
     table = _read_columns(path, ["movieId", "genres"])
     ids = _numbers(path, table["movieId"], "a whole number")
+    texts = table["genres"].fillna("").astype(str).str.normalize("NFKC").str.casefold()
     names = {
-        movie: {name.strip() for name in text.casefold().split("|")} - {"", "(no genres listed)"}
-        for movie, text in zip(ids, table["genres"].fillna("").astype(str), strict=True)
+        movie: {name.strip(" .") for name in text.split("|")} - {"", "(no genres listed)"}
+        for movie, text in zip(ids, texts, strict=True)
     }
     numbers = {name: i for i, name in enumerate(sorted(set().union(*names.values())))}
     lists = [sorted(numbers[name] for name in names.get(movie, ())) for movie in movies]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 from jax_tbe import _checks
 from jax_tbe._checks import MAX_COUNT, AnyArray, describe, is_traced
 from jax_tbe._convert import as_array, as_indices, as_weights, namespace, to_device
+from jax_tbe._faults import spoil_if
 
 PADDING_ID = -1
 
@@ -164,14 +166,16 @@ class Bags:
                 )
             return values
 
-        blocks, weight_blocks = [], []
+        blocks, weight_blocks, bad = [], [], False
         inputs = zip(
             each("features", features), each("weights", weights), each("lengths", lengths),
             strict=True,
         )  # fmt: skip
         for f, (values, weight, length) in enumerate(inputs):
             values = as_array(f"features[{f}]", values)
-            blocks.append(_padded_block(f, values, length))
+            block, bad_lengths = _padded_block(f, values, length)
+            blocks.append(block)
+            bad |= bad_lengths
             weight = np.ones(values.shape, np.float32) if weight is None else weight
             if weights is not None:
                 weight_blocks.append(as_weights(f"weights[{f}]", weight, values.shape))
@@ -179,7 +183,10 @@ class Bags:
         widths = np.repeat([block.shape[1] for block in blocks], sizes)
         ids = _concatenate(blocks)
         joined_weights = _concatenate(weight_blocks) if weight_blocks else None
-        return cls._padded(ids, _offsets_of(widths, len(ids)), joined_weights, sizes, capacity)
+        offsets = _offsets_of(widths, len(ids))
+        if is_traced(bad):
+            offsets = spoil_if(jnp.asarray(bad), offsets)
+        return cls._padded(ids, offsets, joined_weights, sizes, capacity)
 
     @classmethod
     def _padded(
@@ -220,28 +227,36 @@ class Bags:
         """The same bags with other per-id weights."""
         return Bags(self.ids, self.offsets, weights, batch_size=self.batch_size)
 
-    def split(self) -> list[Bags]:
+    def split(self, capacity: int | None = None) -> list[Bags]:
         """One `Bags` for each feature.
 
-        Each holds just its own ids or, when traced, is padded to this one's capacity.
+        Args:
+          capacity: of each. By default each holds just its own ids or, when traced, has this
+            one's capacity.
         """
-        traced = is_traced(self.ids, self.offsets, self.weights)
-        offsets = self.offsets if traced else self._host_offsets()
+        bounds = itertools.pairwise(itertools.accumulate(self.batch_sizes, initial=0))
         parts = []
-        for first, end in itertools.pairwise(itertools.accumulate(self.batch_sizes, initial=0)):
-            own = offsets[first : end + 1] - offsets[first]
-            if traced:
-                # Moving a feature to the front must not make bad offsets look valid.
-                valid = (offsets[0] == 0) & (offsets[first] >= 0) & (offsets[end] <= len(self.ids))
-                own = jnp.where(valid, own, -1)
-            ids, weights = (
-                None if array is None
-                else jnp.roll(array, -offsets[first]) if traced
-                else np.asarray(array)[offsets[first] : offsets[end]]
-                for array in (self.ids, self.weights)
-            )  # fmt: skip
-            assert ids is not None
-            parts.append(Bags(ids, own, weights, batch_size=end - first))
+        if not is_traced(self.ids, self.offsets, self.weights):
+            host, (ids, weights) = self._host_offsets(), jax.device_get((self.ids, self.weights))
+            for first, end in bounds:
+                own = slice(host[first], host[end])
+                offsets = host[first : end + 1] - host[first]
+                own_weights = None if weights is None else weights[own]
+                parts.append(self._padded(ids[own], offsets, own_weights, end - first, capacity))
+            return parts
+        size = _checks.integer(
+            "capacity", len(self.ids) if capacity is None else capacity, 0, MAX_COUNT
+        )
+        padded = jax.tree.map(lambda x: jnp.pad(x, (0, size)), (self.ids, self.weights))
+        bad = (self.offsets[0] != 0) | (self.offsets[-1] > len(self.ids)) | (self.lengths < 0).any()
+        for first, end in bounds:
+            start = self.offsets[first]
+            take = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size
+            )
+            ids, weights = jax.tree.map(take, padded)
+            offsets = spoil_if(bad, self.offsets[first : end + 1] - start)
+            parts.append(Bags(ids, offsets, weights, batch_size=end - first))
         return parts
 
     def to_lists(self) -> list[list[list[int]]]:
@@ -307,7 +322,8 @@ def _static_batch_size(batch_size: Any) -> int | tuple[int, ...]:
 
 def _offsets_of(lengths: AnyArray, capacity: int) -> AnyArray:
     if is_traced(lengths):
-        return jnp.cumulative_sum(lengths, include_initial=True)
+        traced = jnp.cumulative_sum(lengths, include_initial=True)
+        return spoil_if((traced > capacity).any(), traced)
     lengths = np.asarray(lengths)
     bad = (lengths < 0) | (lengths > capacity)
     if bad.any():
@@ -337,14 +353,14 @@ def _flatten_lists(name: str, features: Any) -> tuple[tuple[int, ...], list[int]
     return sizes, lengths, list(itertools.chain.from_iterable(bags))
 
 
-def _padded_block(feature: int, values: AnyArray, lengths: Any) -> AnyArray:
-    """One feature's ids as [batch, width], with -1 past each length."""
+def _padded_block(feature: int, values: AnyArray, lengths: Any) -> tuple[AnyArray, Any]:
+    """One feature's ids as [batch, width] with -1 past each length, and whether a length is bad."""
     name = f"features[{feature}]"
     if values.ndim not in (1, 2):
         raise ValueError(f"{name}: expected [batch] or [batch, width], got {describe(values)}")
     block = values[:, None] if values.ndim == 1 else values
     if lengths is None:
-        return as_indices(name, block)
+        return as_indices(name, block), False
     lengths = as_indices(f"lengths[{feature}]", lengths)
     batch, width = block.shape
     if lengths.shape != (batch,):
@@ -356,9 +372,7 @@ def _padded_block(feature: int, values: AnyArray, lengths: Any) -> AnyArray:
     if not isinstance(used, jax.Array):
         block = namespace(block).where(used, block, 0) if block.dtype.kind in "iu" else block
     block = as_indices(name, block)
-    xp = namespace(block, used)
-    # A traced length that is out of range gives its bag the id -2, which the kernels report.
-    return xp.where(bad[:, None], -2, xp.where(used, block, PADDING_ID))
+    return namespace(block, used).where(used, block, PADDING_ID), bad.any()
 
 
 def _concatenate(blocks: list[AnyArray]) -> AnyArray:

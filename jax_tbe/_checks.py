@@ -93,16 +93,25 @@ def is_real(dtype: Any) -> bool:
 
 
 def real(
-    name: str, value: Any, expected: str = "", valid: Callable[[float], bool] = lambda _: True
+    name: str, value: Any, expected: str = "", valid: Callable[[Any], Any] = lambda _: True
 ) -> float | jax.Array:
-    """A real scalar: a float32 tracer as it is, else a Python float for which `valid` holds."""
+    """A real scalar for which `valid` holds, as a Python float.
+
+    A traced one stays traced, and becomes NaN if it is not valid, which an update then reports.
+    """
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     if not (
         value.shape == () and is_real(value.dtype) if is_array else isinstance(value, int | float)
     ):
         raise TypeError(f"{name}: expected a real scalar, got {describe(value)}")
     if is_traced(value):
-        return value.astype(jnp.float32)
+        value = value.astype(jnp.float32)
+        return jnp.where(valid(value), value, jnp.nan)
     if not valid(float(value)):
         raise ValueError(f"{name}: expected {expected}, got {value}")
     return float(value)
+
+
+def non_negative(name: str, value: Any) -> float | jax.Array:
+    largest = float(np.finfo(np.float32).max)
+    return real(name, value, "a finite number, at least 0", lambda x: (x >= 0) & (x <= largest))

@@ -21,8 +21,8 @@ def as_array(name: str, values: Any) -> AnyArray:
 
 def as_integers(name: str, values: Any) -> AnyArray:
     array = as_array(name, values)
-    if array.size == 0 and array.dtype.kind != "i":
-        return array.astype(np.int32)
+    if array.size == 0 and array.dtype.kind not in "iu":  # An empty list is like any other list.
+        return array.astype(int)
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name}: expected integers of at most 64 bits, got {describe(array)}")
     return array

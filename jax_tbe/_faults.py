@@ -1,6 +1,9 @@
 """Bad values, which eager calls raise and compiled code records."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_tbe import _native
@@ -8,6 +11,12 @@ from jax_tbe import _native
 
 class BadValueError(ValueError):
     """An id, offset, gradient or hyperparameter had a value that jax_tbe cannot use."""
+
+
+def spoil_if(bad: jax.Array, offsets: Any) -> jax.Array:
+    """`offsets`, marked so that every kernel reports them if the traced flag `bad` is set."""
+    offsets = jnp.asarray(offsets)
+    return offsets.at[0].set(jnp.where(bad, _native.cpu.SPOILT, offsets[0]))
 
 
 def raise_for_status(status: jax.Array) -> None:

@@ -81,7 +81,7 @@ def _backward(asked: _Asked, residuals: Any, cotangents: list[Any]) -> tuple[lis
     bags, tables, winners = residuals
     shapes, reading = asked.op.shapes, asked.op.reading
     # Nothing is overwritten here, so there is no call to come after.
-    term = term_operands([Term.of(reading, bags, cotangents[1], winners, jnp.int32(0))])
+    term = term_operands(shapes, [Term.of(reading, bags, cotangents[1], winners, jnp.int32(0))])
     d_bags: list[Any] = [None] * len(bags)
     if asked.weights:
         _, d_bags[2] = _ops.WeightGrad(shapes, reading)(*term, *tables)

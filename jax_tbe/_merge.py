@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_tbe import _checks
 from jax_tbe._bags import PADDING_ID
+from jax_tbe._faults import spoil_if
 from jax_tbe._reading import Reading, Shapes
 
 
@@ -33,10 +34,8 @@ class Merged:
         lengths = jnp.diff(offsets)
         lengths = jnp.concatenate([x.ravel() for x in jnp.split(lengths, first_bags[1:-1], axis=1)])
         merged_offsets = jnp.cumulative_sum(lengths, include_initial=True)
-        # Offsets that fall still fall. A lane that starts or ends out of bounds shows at the front.
-        ends = jnp.where(offsets[:, -1] > reading.capacity, offsets[:, -1], offsets[:, 0])
-        low, high = ends.min(initial=0), ends.max(initial=0)
-        merged_offsets = merged_offsets.at[0].set(jnp.where(high > 0, high, low))
+        bad = (offsets[:, 0] != 0).any() | (offsets > reading.capacity).any() | (lengths < 0).any()
+        merged_offsets = spoil_if(bad, merged_offsets)
 
         # Each (lane, feature) run of ids moves as a whole. The unused tails fall off the end.
         bounds = offsets[:, first_bags]

@@ -1,5 +1,6 @@
 """Loads the compiled back ends and registers their FFI targets with XLA."""
 
+import atexit
 import contextlib
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,23 @@ except ModuleNotFoundError as error:
 
 __all__ = ["BACK_ENDS", "cpu", "devices", "why_missing"]
 
-BACK_ENDS: dict[str, ModuleType] = {"cpu": cpu}
+BACK_ENDS: dict[str, ModuleType] = {}
+
+
+def _register(platform: str, xla_platform: str, module: ModuleType) -> None:
+    BACK_ENDS[platform] = module
+    for name, handler in module.targets().items():
+        jax.ffi.register_ffi_target(name, handler, platform=xla_platform)
+
+
+_register("cpu", "cpu", cpu)
+try:
+    import _jax_tbe_cuda
+except ImportError as error:
+    _cuda_absence = cpu.CUDA_ABSENCE or f"its CUDA module did not load ({error})"
+else:
+    _register("cuda", "CUDA", _jax_tbe_cuda)
+    atexit.register(_jax_tbe_cuda.collect_faults)  # Logs a fault of the very last call.
 
 
 def devices() -> list[Any]:
@@ -29,11 +46,12 @@ def devices() -> list[Any]:
 
 def why_missing(platform: str) -> str:
     """Why `platform` is not in BACK_ENDS, and what to do about it."""
+    if platform == "cuda":
+        return (
+            f"jax_tbe has no kernels for the cuda platform: {_cuda_absence}. With nvcc on PATH, "
+            "run `pip install . -Ccmake.define.JAX_TBE_CUDA=ON` in its source directory."
+        )
     return (
         f"jax_tbe has no kernels for the {platform} platform. `pip install .` builds those for "
-        "the CPU; place the arrays there or set JAX_PLATFORMS=cpu."
+        "the CPU and for CUDA; place the arrays there or set JAX_PLATFORMS=cpu."
     )
-
-
-for _name, _handler in cpu.targets().items():
-    jax.ffi.register_ffi_target(_name, _handler, platform="cpu")

@@ -56,11 +56,14 @@ class Op(abc.ABC):
         self, operands: Sequence[Any], axes: Sequence[int | None]
     ) -> tuple[Sequence[jax.Array], Sequence[int | None]]:
         """The batching rule. By default, a loop."""
-        mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-        results = jax.lax.map(
-            lambda one: self(*(one.get(i, x) for i, x in enumerate(operands))), mapped
-        )
+        results = _looped(self, tuple(axes), *operands)
         return results, [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _looped(op: Op, axes: tuple[int | None, ...], *operands: Any) -> list[jax.Array]:
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+    return jax.lax.map(lambda one: op(*(one.get(i, x) for i, x in enumerate(operands))), mapped)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,6 +1,7 @@
 """The static description of one lookup, and the data that its gradient needs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -130,16 +131,29 @@ class Term:
         bits = jax.lax.bitcast_convert_type(weights[0], jnp.int32) if weights else None
         return cls(reading, ids, offsets, bits, cotangent, winners, after)
 
-    def operands(self, dtype: Any) -> list[jax.Array]:
-        bits = self.weight_bits
+    def operands(self, shapes: Shapes, dtype: Any) -> list[jax.Array]:
+        reading, bits = self.reading, self.weight_bits
+        output = reading.output_shape(shapes)
+        for name, array, shape in (
+            ("ids", self.ids, (reading.capacity,)),
+            ("offsets", self.offsets, (sum(reading.batch_sizes) + 1,)),
+            ("weights", bits, (reading.capacity,)),
+            ("cotangent", self.cotangent, output),
+            ("winners", self.winners, (math.prod(output),)),
+        ):
+            if array is not None and array.shape != shape:
+                raise ValueError(
+                    f"grad: expected {name} of shape {list(shape)}, got {_checks.describe(array)}. "
+                    "To use gradients that vmap or scan has stacked, add them up in a scan"
+                )
         weights = None if bits is None else jax.lax.bitcast_convert_type(bits, jnp.float32)
         cotangent = self.cotangent.astype(dtype)
         arrays = self.ids, self.offsets, weights, cotangent, self.winners, self.after
         return [array for array in arrays if array is not None]
 
 
-def term_operands(terms: Sequence[Term]) -> list[jax.Array]:
+def term_operands(shapes: Shapes, terms: Sequence[Term]) -> list[jax.Array]:
     """The operands that every gradient target starts with. Kernels take one cotangent dtype."""
     dtypes = {term.cotangent.dtype for term in terms}
     dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
-    return [array for term in terms for array in term.operands(dtype)]
+    return [array for term in terms for array in term.operands(shapes, dtype)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -40,10 +39,10 @@ _GUARD = jax.extend.random.define_prng_impl(
 )
 
 
-@functools.cache
 def _guard() -> jax.Array:
-    with jax.ensure_compile_time_eval():
-        return jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_GUARD)
+    # A new one each time, since it may be donated. It is a matrix, like a cotangent, because some
+    # Optax transforms pass over leaves of lower rank.
+    return jax.random.wrap_key_data(jnp.zeros((1, 1, 1), jnp.uint32), impl=_GUARD)
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +83,7 @@ class SparseGrad:
         """An empty gradient whose shape does not change when others are added to it.
 
         Args:
-          tables: the tables. Only their shapes are used.
+          tables: the list of tables.
           capacity: the distinct rows to make room for, in every table or in each. A sum that
             needs more is a `BadValueError`, and updates nothing.
         """
@@ -117,10 +116,13 @@ class SparseGrad:
     def readings(self) -> tuple[Reading, ...]:
         return tuple(term.reading for term in self.terms)
 
+    def operands(self) -> list[jax.Array]:
+        return term_operands(self.shapes, self.terms)
+
     def compact(self, capacity: int | Sequence[int]) -> SparseGrad:
         """The same gradient with one entry for each distinct row. See `zeros` for `capacity`."""
         op = _ops.Compact(self.shapes, self.readings, _capacities(self.shapes, capacity))
-        return self._compacted(op, *op(*term_operands(self.terms)))
+        return self._compacted(op, *op(*self.operands()))
 
     def rows(self, capacity: int | Sequence[int]) -> list[tuple[jax.Array, jax.Array]]:
         """For each table, `(ids, gradients)` of the rows that were looked up.
@@ -134,11 +136,11 @@ class SparseGrad:
     def to_dense(self) -> list[jax.Array]:
         """A table-sized float32 gradient for each table."""
         op = _ops.DenseGrad(self.shapes, self.readings, ("float32",) * len(self.shapes))
-        return op(*term_operands(self.terms))[1:]
+        return op(*self.operands())[1:]
 
     def norm(self) -> jax.Array:
         """The 2-norm of `to_dense()`, without building it."""
-        return _ops.Norm(self.shapes, self.readings)(*term_operands(self.terms))[1]
+        return _ops.Norm(self.shapes, self.readings)(*self.operands())[1]
 
     def __add__(self, other: SparseGrad) -> SparseGrad:
         if isinstance(other, int) and other == 0:  # Where `sum` starts.
@@ -167,7 +169,9 @@ class SparseGrad:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> SparseGrad:
-        return self * (1 / _checks.real("divisor", divisor, "a number other than 0", bool))
+        return self * (
+            1 / _checks.real("divisor", divisor, "a number other than 0", lambda x: x != 0)
+        )
 
     def __neg__(self) -> SparseGrad:
         return self * -1
@@ -224,7 +228,8 @@ def clip_by_global_norm(grads: Tree, max_norm: ArrayLike) -> Tree:
 
     def scale(leaf: Any) -> Any:
         if _is_sparse(leaf):
-            return leaf * factor
+            # An overflowed norm would make a zero step; NaN makes the update refuse and report it.
+            return leaf * jnp.where(jnp.isfinite(norm), factor, jnp.nan)
         leaf = jnp.asarray(leaf)
         wide = leaf.dtype if leaf.dtype.itemsize >= 4 else jnp.float32
         return (leaf.astype(wide) * factor.astype(wide)).astype(leaf.dtype)

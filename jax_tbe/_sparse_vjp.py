@@ -64,7 +64,9 @@ class _Pullback:
         term = Term.of(reading, self.bags, self._flatten(cotangent), self.winners, self.status)
         if self.tables is None:
             return SparseGrad.of_terms(shapes, [term])
-        status, d_weights = _ops.WeightGrad(shapes, reading)(*term_operands([term]), *self.tables)
+        status, d_weights = _ops.WeightGrad(shapes, reading)(
+            *term_operands(shapes, [term]), *self.tables
+        )
         return SparseGrad.of_terms(shapes, [dataclasses.replace(term, after=status)]), d_weights
 
     def _flatten(self, cotangent: Any) -> jax.Array:

@@ -162,6 +162,17 @@ class BadValueTest(parameterized.TestCase):
         assert_same_bits(result, tables())
         recorded("learning_rate of optimizer 0 is NaN")
 
+    @parameterized.parameters(("b1", 1.0), ("b2", -0.1), ("learning_rate", -1.0), ("eps", np.inf))
+    def test_a_traced_setting_out_of_range_writes_nothing(self, name, value):
+        @jax.jit
+        def step(value):
+            optimizer = tbe.optim.adam(**{"learning_rate": 0.1, name: value})
+            output, pullback = tbe.sparse_vjp(tables(), tbe.Bags([0, 0], [0, 1, 2], batch_size=1))
+            return optimizer.apply(pullback(output), optimizer.init(tables()), tables())[0]
+
+        assert_same_bits(step(value), tables())
+        recorded("out of range")
+
     def test_check_waits_for_steps_whose_results_were_dropped(self):
         @jax.jit
         def slow(matrix, ids):

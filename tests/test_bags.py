@@ -10,6 +10,8 @@ import jax_tbe as tbe
 from jax_tbe import Bags
 from tests import cases, oracle
 
+pytestmark = pytest.mark.host_only
+
 LISTS = [[[3, 1], []], [[2], [0, 0, 4]]]
 BIG = 2**32 + 5
 
@@ -81,9 +83,23 @@ class BagsTest(parameterized.TestCase):
         for bags in (
             jax.jit(Bags.from_padded)(ids, lengths=lengths),
             jax.jit(Bags.from_lengths)(ids[0], lengths),
+            jax.jit(lambda n: Bags.from_lengths(ids[0], n, capacity=8))(lengths),
         ):
-            with pytest.raises(tbe.BadValueError):
-                tbe.lookup([jnp.ones((1, 1))], bags)
+            with pytest.raises(tbe.BadValueError, match="offset"):
+                tbe.lookup([jnp.ones((1, 1))], bags, skip_bad_ids=True)
+
+    def test_an_empty_batch_has_the_dtype_of_any_other(self):
+        with jax.enable_x64():
+            assert (
+                Bags.from_lists([[[]]], capacity=2).ids.dtype == Bags.from_lists([[[1]]]).ids.dtype
+            )
+
+    def test_split_to_a_capacity(self):
+        for split in (Bags.split, jax.jit(Bags.split, static_argnums=1)):
+            parts = split(Bags.from_lists(LISTS), 4)
+            assert [(len(part.ids), *part.to_lists()) for part in parts] == [(4, x) for x in LISTS]
+        with pytest.raises(tbe.BadValueError, match="offset 4"):
+            tbe.lookup([jnp.ones((5, 1))], split(Bags.from_lists(LISTS), 3)[1])
 
     def test_later_writes_to_the_input_do_not_reach_the_bags(self):
         ids = np.zeros(4096, np.int32)

@@ -11,6 +11,8 @@ from bench.contenders import ours, plain_jax
 from bench.options import Options
 from tests import cases
 
+pytestmark = pytest.mark.host_only
+
 TINY = workloads.Workload("tiny", 3, 40, 6, 16, 3, alpha=1.2, ragged=True, weighted=True)
 
 

@@ -6,6 +6,8 @@ import pytest
 from examples import movielens
 from tests import cases
 
+pytestmark = pytest.mark.host_only
+
 RATINGS = "userId,movieId,rating,timestamp\n7,30,4.0,1\n7,1200,3.5,2\n2,30,4.5,3\n2,5,1.0,4\n"
 MOVIES = 'movieId,title,genres\n5,"Léa, The",Drama|Comedy\n30,B,(no genres listed)\n1200,C,Drama\n'
 

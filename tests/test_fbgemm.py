@@ -10,9 +10,12 @@ from bench.options import Options
 from bench.workloads import Workload
 from tests.cases import assert_close
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("fbgemm_gpu") is None, reason="FBGEMM is not installed"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not importlib.util.find_spec("fbgemm_gpu"), reason="FBGEMM is not installed"
+    ),
+    pytest.mark.host_only,
+]
 WORKLOAD = Workload("test", tables=3, rows=40, dim=12, batch=16, bag=4, alpha=1.2, ragged=True)
 
 

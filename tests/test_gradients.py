@@ -71,6 +71,19 @@ class GradientTest(parameterized.TestCase):
         used[(used >= 10) & (used < 49)] = 7
         check_gradients(case, slack=4)  # Thousands of float32 additions a row.
 
+    @parameterized.parameters(3, 8, 132)
+    def test_rows_at_every_chunk_boundary(self, dim):
+        edges = [32, 33, 64, 66, 96, 992, 1024, 1056, 1984, 2048, 2112, 3072, 3168]
+        counts = np.array([edge + step for edge in edges for step in (-1, 0, 1)])
+        rng = np.random.default_rng(0)
+        ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+        cotangent = rng.integers(-8, 9, (len(ids), dim)).astype(np.float32)  # Sums are exact.
+        expected = np.zeros((len(counts), dim), np.float32)
+        np.add.at(expected, ids, cotangent)
+        bags = tbe.Bags.from_padded(ids)
+        grad = jax.jit(lambda t, c: tbe.sparse_vjp([t], bags)[1](c).to_dense())(expected, cotangent)
+        cases.assert_same_bits(grad, expected)
+
     def test_one_table_with_enough_ids_for_a_shared_sort(self):
         check_gradients(cases.make(dims=(2,), rows=300_000, batch=200, longest=400, weighted=True))
 

@@ -72,6 +72,11 @@ class OptimizerTest(parameterized.TestCase):
         case = cases.make(dims=(8, 160, 600), rows=2, batch=150, longest=36, weighted=True)
         check_optimizer(case, "rowwise_adagrad", {}, steps=1)
 
+    def test_hundreds_of_tables(self):
+        case = cases.make(dims=(1, 4, 9, 32) * 70, rows=2, batch=2, dtypes=DTYPES)
+        case.tables = [np.resize(table, (282, table.shape[1])) for table in case.tables]
+        check_optimizer(case, "rowwise_adagrad", {}, steps=1)
+
     def test_each_table_has_its_own_optimizer(self):
         rules = [("adam", {"learning_rate": 0.1}), None, ("sgd", {"learning_rate": 2.0})]
         rules += [("adam", {"learning_rate": 0.5, "b1": 0.5})]

@@ -1,3 +1,4 @@
+import dataclasses
 import operator
 
 import jax
@@ -71,6 +72,15 @@ class SparseGradTest(parameterized.TestCase):
             assert ids.tolist() == np.flatnonzero(mask).tolist() + [-1] * padding
             assert_close(values, np.pad(table[mask], ((0, padding), (0, 0))))
 
+    def test_tables_with_more_than_2_to_the_32_rows_in_all(self):
+        last = 2**31 - 3
+        bags = tbe.Bags.from_lists([[[0, 0, 0]]] * 3)
+        grad = tbe.sparse_vjp([jnp.ones((1, 1))] * 3, bags)[1](jnp.array([[1.0, 10.0, 100.0]]))
+        term = dataclasses.replace(grad.terms[0], ids=jnp.array([last, 5, last] * 3))
+        huge = dataclasses.replace(grad, shapes=((last + 1, 1),) * 3, terms=(term,))
+        for (ids, values), scale in zip(huge.rows(2), (1, 10, 100), strict=True):
+            assert (ids.tolist(), values.tolist()) == ([5, last], [[scale], [2 * scale]])
+
     def test_accumulation_in_scan(self):
         group = [make(seed, capacity=70, weighted=True) for seed in range(4)]
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(grad for _, grad, *_ in group))
@@ -124,9 +134,10 @@ class SparseGradTest(parameterized.TestCase):
         with pytest.raises((TypeError, ValueError), match="SparseGrad"):
             function(make()[1])
 
-    def test_optax_clipping_raises(self):
+    @parameterized.parameters([(optax.clip_by_global_norm(1.0),), (optax.centralize(),)])
+    def test_optax_reductions_raise(self, transform):
         with pytest.raises((TypeError, NotImplementedError)):
-            optax.clip_by_global_norm(1.0).update(make()[1], optax.EmptyState())
+            transform.update(make()[1], optax.EmptyState())
 
     def test_tree_functions_that_do_not_raise_are_right(self):
         _, grad, dense, _ = make(weighted=True)
@@ -145,6 +156,24 @@ class SparseGradTest(parameterized.TestCase):
             cotangents = case.cotangents(seed)
             found = pullback(case.join(cotangents)).to_dense()
             assert_close(found, oracle.gradients(case, cotangents)[0])
+
+    def test_donating_one_leaves_the_others_usable(self):
+        double = jax.jit(lambda grad: grad * 2, donate_argnums=0)
+        for _ in range(2):
+            _, grad, dense, _ = make()
+            assert_close(double(grad).to_dense(), [2 * x for x in dense])
+
+    def test_stacked_gradients_are_refused_when_traced(self):
+        stacked = jax.tree.map(lambda x: jnp.stack([x, x]), make()[1])
+        with pytest.raises(ValueError, match=r"grad: expected ids of shape.*stacked"):
+            jax.eval_shape(tbe.SparseGrad.norm, stacked)
+
+    def test_a_norm_that_overflows_is_not_a_silent_zero_step(self):
+        case, grad, *_ = make()
+        optimizer = tbe.optim.sgd(1.0)
+        with pytest.raises(tbe.BadValueError, match="too large to square"):
+            clipped = tbe.clip_by_global_norm(grad * 1e20, 1.0)
+            optimizer.apply(clipped, optimizer.init(case.arrays), case.arrays)
 
     def test_bad_operands(self):
         grad = make()[1]

@@ -5,6 +5,8 @@ nanobind_add_module(_jax_tbe_cpu NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRI
   cpu/backward.cc cpu/dispatch.cc cpu/forward.cc cpu/memory.cc cpu/module.cc cpu/pieces.cc
   cpu/row_groups.cc cpu/row_sums.cc cpu/sort.cc cpu/strips.cc cpu/threads.cc)
 target_link_libraries(_jax_tbe_cpu PRIVATE tbe_common)
+set_source_files_properties(cpu/module.cc PROPERTIES COMPILE_DEFINITIONS
+  "TBE_CUDA_ABSENCE=\"${tbe_cuda_absence}\"")
 install(TARGETS _jax_tbe_cpu LIBRARY DESTINATION .)
 
 # One copy of the inner loops, for one instruction set. Further arguments are compiler flags.

@@ -12,7 +12,6 @@ from jax_tbe import _checks, _ops
 from jax_tbe._checks import AnyArray, describe
 from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval
-from jax_tbe._reading import term_operands
 from jax_tbe._sparse_grad import SparseGrad
 
 Tables = TypeVar("Tables", bound=Sequence[AnyArray])
@@ -107,7 +106,7 @@ class Optimizer:
         avals = tuple(Aval(array.shape, array.dtype) for array in arrays)
         op = _ops.Update(shapes, grad.readings, len(numbers), training, avals)
         settings = _settings(list(numbers), state.count)
-        _, count, *updated = op(*term_operands(grad.terms), settings, state.count, *arrays)
+        _, count, *updated = op(*grad.operands(), settings, state.count, *arrays)
 
         results = iter(updated)
         new_tables, new_slots = list(tables), list(state.slots)
@@ -158,7 +157,9 @@ def _settings(rules: list[Rule], count: jax.Array) -> AnyArray:
     traced = {}
     for i, rule in enumerate(rules):
         for j, (name, value) in enumerate(rule.settings.items()):
-            number = _checks.real(f"{name}(count)", value(count)) if callable(value) else value
+            number = (
+                _checks.non_negative(f"{name}(count)", value(count)) if callable(value) else value
+            )
             if isinstance(number, float):
                 known[i, j] = number
             else:

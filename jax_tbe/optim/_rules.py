@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_tbe import _checks
@@ -16,8 +15,6 @@ from jax_tbe.optim._optimizer import Optimizer, Rule
 
 # A number, or a function of the steps already taken, such as an Optax schedule.
 LearningRate: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Rounding(TypedDict, total=False):
@@ -39,12 +36,10 @@ def _optimizer(name: str, rounding: Rounding, **settings: Any) -> Optimizer:
     for key, value in settings.items():
         if key in ("b1", "b2", "momentum"):  # Anything nearer to 1 is 1 in float32.
             settings[key] = _checks.real(
-                key, value, "at least 0 and under 1", lambda x: 0 <= x < 1 - 2**-25
+                key, value, "at least 0 and under 1", lambda x: (x >= 0) & (x < 1 - 2**-25)
             )
         elif not (key == "learning_rate" and callable(value)):
-            settings[key] = _checks.real(
-                key, value, "a finite number, at least 0", lambda x: 0 <= x <= _LARGEST
-            )
+            settings[key] = _checks.non_negative(key, value)
     seed = _checks.integer("seed", rounding.get("seed", 0), 0, 2**63 - 1)
     return Optimizer(Rule(name, settings, bool(rounding.get("stochastic_rounding", True)), seed))
 
@@ -87,11 +82,10 @@ def rowwise_adagrad(
         raise ValueError(
             f"weight_decay_mode: expected 'decoupled' or 'l2', got {weight_decay_mode!r}"
         )
-    decay = _checks.real(
-        "weight_decay", weight_decay, "a finite number, at least 0", lambda x: 0 <= x <= _LARGEST
-    )
+    decay = _checks.non_negative("weight_decay", weight_decay)
+    limit: ArrayLike = 0.0  # The kernel's "none".
     if max_norm is not None:
-        _checks.real("max_norm", max_norm, "a positive number or None", lambda x: x > 0)
+        limit = _checks.real("max_norm", max_norm, "a positive number or None", lambda x: x > 0)
     return _optimizer(
         "rowwise_adagrad",
         rounding,
@@ -99,7 +93,7 @@ def rowwise_adagrad(
         eps=eps,
         l2=decay if weight_decay_mode == "l2" else 0.0,
         decoupled_decay=decay if weight_decay_mode == "decoupled" else 0.0,
-        max_norm=0.0 if max_norm is None else max_norm,
+        max_norm=limit,
     )
 
 

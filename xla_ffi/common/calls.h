@@ -19,6 +19,12 @@ struct Call {
 
   Layout layout() const;
 
+  // Which tables' gradients a backward pass sums. It checks the ids of all.
+  enum class Tables { kAll, kWithData };
+  static bool Includes(Tables which, const Table& table) {
+    return which == Tables::kAll || table.data;
+  }
+
  protected:
   enum class Values { kOutput, kCotangent };
   Call(Frame& frame, Values values);

@@ -50,9 +50,7 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout) {
     fault.value = batch.offsets[fault.place];
     fault.limit = batch.capacity;
   } else {
-    fault.feature = LastAtMost(batch.features, fault.place, [&](int64_t f) TBE_LAMBDA {
-      return batch.offsets[features[f].first_bag];
-    });
+    fault.feature = FeatureOfId(layout, batch, fault.place);
     fault.table = features[fault.feature].table;
     fault.value = batch.ids[fault.place];
     fault.limit = layout.tables[fault.table].rows;
@@ -67,7 +65,8 @@ TBE_INLINE FaultKey CheckSettings(const Settings& settings, int64_t optimizer) {
   return kNoFault;
 }
 
-// Written over the first id of a compacted gradient that is spoilt, so that no update takes it.
-inline constexpr int32_t kSpoiltId = INT32_MIN + 1;
+// Written over the first id or offset of something derived from bad values, so that no later
+// call takes it.
+inline constexpr int32_t kSpoilt = INT32_MIN + 1;
 
 }  // namespace tbe

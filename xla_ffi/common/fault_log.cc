@@ -19,11 +19,16 @@ std::string Describe(const Fault& f) {
     case FaultKind::kNone:
       break;
     case FaultKind::kOffset:
+      if (f.value == kSpoilt && f.place == 0) {
+        return Text("bags.offsets: ", f.value,
+                    " at position 0 marks bags that were built, split or ",
+                    "joined by vmap from traced lengths or offsets that were out of range");
+      }
       return Text("bags.offsets: feature ", f.feature, " has offset ", f.value, " at position ",
                   f.place, "; expected offsets that start at 0, never fall, and end at or below ",
                   "len(ids) = ", f.limit);
     case FaultKind::kId:
-      if (f.value == kSpoiltId && f.place == 0) {
+      if (f.value == kSpoilt && f.place == 0) {
         return Text("id ", f.value, " at position 0 marks a SparseGrad that overflowed its ",
                     "capacity or held bad ids when it was compacted");
       }
@@ -32,7 +37,7 @@ std::string Describe(const Fault& f) {
                   ". Pass skip_bad_ids=True to treat such ids as padding");
     case FaultKind::kSetting:
       return Text(f.place == 0 ? "learning_rate" : "a hyperparameter", " of optimizer ", f.table,
-                  " is NaN or infinite; no row was written");
+                  " is NaN, infinite or out of range; no row was written");
     case FaultKind::kOverflow:
       return Text("capacity: the gradient of table ", f.table, " touches ", f.place,
                   " distinct rows, more than its capacity; raise the capacity");

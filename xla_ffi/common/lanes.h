@@ -81,6 +81,12 @@ TBE_INLINE F Abs(F x) {
   return BitCast<F>(BitCast<Words<sizeof(F) / 4>>(x) & 0x7fffffffu);
 }
 
+// Whether x replaces a running maximum: the first of equals stays, and a NaN beats everything.
+template <class F>
+TBE_INLINE auto Beats(F x, F best) {
+  return (x > best) | ((x != x) & (best == best));
+}
+
 TBE_INLINE float NotANumber() { return BitCast<float>(0x7fc00000u); }
 
 TBE_INLINE bool IsFinite(float x) { return BitCast<uint32_t>(Abs(x)) < 0x7f800000u; }

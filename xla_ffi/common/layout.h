@@ -140,6 +140,13 @@ TBE_INLINE int64_t LastAtMost(int64_t count, int64_t target, Key&& key) {
   return low;
 }
 
+// Which of a batch's features owns the id at `position`. The offsets must be valid.
+TBE_INLINE int64_t FeatureOfId(const Layout& layout, const Batch& batch, int64_t position) {
+  return LastAtMost(batch.features, position, [&](int64_t f) TBE_LAMBDA {
+    return batch.offsets[layout.features[batch.first_feature + f].first_bag];
+  });
+}
+
 // What a unit's sum is multiplied by: 1, or for a mean, 1 over the ids that the table holds.
 TBE_INLINE float UnitScale(const Batch& batch, const Table& table, int64_t begin, int64_t end) {
   if (batch.pooling != Pooling::kMean) return 1.0f;

@@ -11,7 +11,7 @@ namespace tbe::cpu {
 
 FaultKey Execute(const DenseGradCall& call, const Threads& threads) {
   for (const Table& table : call.tables) Zero(table.data, table.rows * table.row_bytes, threads);
-  const RowGroups groups(call, RowGroups::Tables::kWithData, threads);
+  const RowGroups groups(call, Call::Tables::kWithData, threads);
   RowSums sums(call, groups);
   sums.Drain([&](int64_t task, RowGradients gradients) {
     ActiveKernels().store_rows(call.tables[sums.tasks()[task].table], gradients);
@@ -20,7 +20,7 @@ FaultKey Execute(const DenseGradCall& call, const Threads& threads) {
 }
 
 FaultKey Execute(const NormCall& call, const Threads& threads) {
-  const RowGroups groups(call, RowGroups::Tables::kAll, threads);
+  const RowGroups groups(call, Call::Tables::kAll, threads);
   RowSums sums(call, groups);
   std::vector<double> squares(sums.tasks().size());
   sums.Drain([&](int64_t task, RowGradients gradients) {
@@ -32,7 +32,7 @@ FaultKey Execute(const NormCall& call, const Threads& threads) {
 }
 
 FaultKey Execute(const CompactCall& call, const Threads& threads) {
-  const RowGroups groups(call, RowGroups::Tables::kAll, threads);
+  const RowGroups groups(call, Call::Tables::kAll, threads);
   RowSums sums(call, groups);
   const auto& tasks = sums.tasks();
   std::vector<int64_t> places(tasks.size()), counts(call.tables.size());
@@ -53,7 +53,7 @@ FaultKey Execute(const CompactCall& call, const Threads& threads) {
     Zero(values + used * dim, (capacity - used) * dim * sizeof(float), threads);
   }
   if (fault != kNoFault) {
-    call.rows[0].ids[0] = kSpoiltId;
+    call.rows[0].ids[0] = kSpoilt;
     return fault;
   }
   sums.Drain([&](int64_t task, RowGradients gradients) {
@@ -69,7 +69,7 @@ FaultKey Execute(const CompactCall& call, const Threads& threads) {
 FaultKey Execute(const UpdateCall& call, const Threads& threads) {
   const int32_t count = *call.count;
   *call.next_count = count;
-  const RowGroups groups(call, RowGroups::Tables::kWithData, threads);
+  const RowGroups groups(call, Call::Tables::kWithData, threads);
   FirstFault fault;
   fault.Add(groups.fault());
   for (int i = 0; i < call.settings_count; ++i) fault.Add(CheckSettings(call.settings[i], i));

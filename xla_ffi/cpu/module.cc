@@ -18,7 +18,7 @@ namespace nb = nanobind;
 
 struct Platform {
   template <class Binding>
-  static auto Bind(Binding binding) {
+  static auto Bind(Binding&& binding) {
     return std::move(binding).template Ctx<ffi::ThreadPool>();
   }
 
@@ -57,9 +57,11 @@ std::string DescribeStatus(const nb::bytes& status) {
 
 NB_MODULE(_jax_tbe_cpu, m) {
   m.attr("INSTRUCTION_SET") = ActiveKernels().name;
+  m.attr("CUDA_ABSENCE") = TBE_CUDA_ABSENCE;  // Why no CUDA module was built beside this one.
   m.attr("MAX_TABLES") = kMaxTables;
   m.attr("MAX_DIM") = kMaxDim;
   m.attr("MAX_COUNT") = kMaxCount;
+  m.attr("SPOILT") = kSpoilt;
   m.attr("MAX_SETTINGS") = kMaxSettings;
   m.attr("STATUS_WORDS") = sizeof(Fault) / sizeof(int32_t);
   m.def("targets", [] { return Targets<Platform>(Calls{}); });

@@ -43,14 +43,12 @@ FaultKey Expand(const Piece& piece, Entry* out) {
 
 }  // namespace
 
-RowGroups::RowGroups(const Call& call, Tables which, const Threads& threads)
+RowGroups::RowGroups(const Call& call, Call::Tables which, const Threads& threads)
     : fault_(CheckOffsets(call)), entries_(call.tables.size()) {
   if (fault_ != kNoFault) return;
   const Work work = CutIntoPieces(call);
   threads_ = threads.For(2 * work.bytes);
-  const auto wanted = [&](const Piece& piece) {
-    return which == Tables::kAll || piece.table->data;
-  };
+  const auto wanted = [&](const Piece& piece) { return Call::Includes(which, *piece.table); };
 
   // Table t's entries are [starts[t], starts[t + 1]), and piece i's come places[i] into those.
   std::vector<int64_t> starts(call.tables.size() + 1), places;

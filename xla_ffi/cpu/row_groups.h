@@ -15,10 +15,8 @@ namespace tbe::cpu {
 
 class RowGroups {
  public:
-  enum class Tables { kAll, kWithData };
-
   // Checks every offset and id of the call, and groups those of the chosen tables.
-  RowGroups(const Call& call, Tables which, const Threads& threads);
+  RowGroups(const Call& call, Call::Tables which, const Threads& threads);
 
   // If there is a fault, every table's entries are empty.
   FaultKey fault() const { return fault_; }

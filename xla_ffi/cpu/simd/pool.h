@@ -60,7 +60,6 @@ PoolFn SelectPool(Format rows, int dim) {
   });
 }
 
-// The first maximum wins a tie, and a NaN beats everything.
 template <class Codec, int N, int K>
 void Maximum(const Strip strip, Values out, int32_t* winners) {
   constexpr int kElementBytes = sizeof(typename Codec::Stored);
@@ -83,7 +82,7 @@ void Maximum(const Strip strip, Values out, int32_t* winners) {
         const auto here = Splat<Ints<N>>(strip.Place(unit, i));
         each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
           const Floats<N> x = Load<Codec, N>(strip.rows[i], at);
-          const auto wins = (x > top) | ((x != x) & (top == top));
+          const auto wins = Beats(x, top);
           top = wins ? x : top;
           place = wins ? here : place;
         });

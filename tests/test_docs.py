@@ -1,0 +1,22 @@
+"""The Python in the README and the docs runs. One page's blocks share their names."""
+
+import re
+
+import jax
+import pytest
+
+from tests import cases
+
+pytestmark = pytest.mark.host_only
+
+PAGES = [cases.ROOT / "README.md", *sorted(cases.ROOT.glob("docs/*.md"))]
+CODE = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
+}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(compile("\n".join(CODE[page]), page, "exec"), {})
