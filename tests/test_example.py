@@ -77,7 +77,7 @@ def final_auc(*arguments):
 
 @pytest.mark.subprocess
 def test_it_learns_generated_data():
-    assert final_auc("--epochs", 2) > 0.8
+    assert final_auc() > 0.82
 
 
 @pytest.mark.subprocess
@@ -86,7 +86,7 @@ def test_it_learns_from_a_file(tmp_path):
     rows = np.stack([data.users + 1, data.items * 7, np.where(data.liked, 4, 3)], axis=1)
     path = tmp_path / "ratings.csv"
     np.savetxt(path, rows, "%d", ",", header="userId,movieId,rating", comments="")
-    assert final_auc("--ratings", path) > 0.75
+    assert final_auc("--ratings", path, "--epochs", 40) > 0.75
 
 
 @pytest.mark.subprocess
