@@ -28,6 +28,13 @@ _BEST_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": 
 class Refused(Exception):
     """The contender does not support this case."""
 
+    @classmethod
+    def unless(cls, *needs: tuple[bool, str]) -> None:
+        """Raises with the reason of the first need that is not met."""
+        for met, reason in needs:
+            if not met:
+                raise cls(reason)
+
 
 @dataclasses.dataclass
 class Runner:
@@ -35,41 +42,48 @@ class Runner:
 
     call: Callable[[int], Any]  # Runs batch number i, and returns when it is done.
     sample: Callable[[Any], np.ndarray]  # From the first call's result, numbers to compare.
+    before: Callable[[], Any] = lambda: None  # Runs, untimed, ahead of each timed call.
+    repeats: int = 1  # The batches that one call runs.
 
 
 @dataclasses.dataclass
 class Timing:
     seconds: float | None = None  # The median.
     absent: str | None = None  # Or why there is none.
+    repeats: int = 1  # The batches that were timed together; `seconds` is for one.
 
 
-_runner: Runner  # The one of this worker process.
+_runner: Runner | None = None  # The one of this worker process.
 _calls = itertools.count()
 
 
-def _start(factory: str, case: tuple[Any, ...]) -> np.ndarray | str:
-    global _runner
+def _start(factory: str, case: tuple[Any, ...]) -> tuple[np.ndarray, int] | str:
+    global _runner, _calls
+    _runner, _calls = None, itertools.count()  # Frees the last case's tables.
     module, function = factory.split(":")
     try:
-        _runner = getattr(importlib.import_module(module), function)(*case)
+        runner: Runner = getattr(importlib.import_module(module), function)(*case)
     except ModuleNotFoundError as error:
         return f"{error.name} is not installed"
     except Refused as error:
         return f"refused: {error}"
-    sample = _runner.sample(_runner.call(next(_calls)))
+    _runner = runner
+    sample = runner.sample(runner.call(next(_calls)))
     for _ in range(_WARM_UP_CALLS):
-        _runner.call(next(_calls))
-    return sample
+        runner.call(next(_calls))
+    return sample, runner.repeats
 
 
 def _round(seconds: float) -> list[float]:
+    assert _runner
     _runner.call(next(_calls))  # Wakes the threads and refills the caches.
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
+        _runner.before()
         start = time.perf_counter()
         _runner.call(next(_calls))
-        times.append(time.perf_counter() - start)
+        times.append((time.perf_counter() - start) / _runner.repeats)
     return times
 
 
@@ -82,8 +96,26 @@ def worker() -> Iterator[concurrent.futures.Executor]:
         yield pool
 
 
+class Workers(contextlib.ExitStack):
+    """A process for each contender, started at first use and kept until `close`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pools: dict[str, concurrent.futures.Executor] = {}
+
+    def of(self, name: str) -> concurrent.futures.Executor:
+        if name not in self._pools:
+            self._pools[name] = self.enter_context(worker())
+        return self._pools[name]
+
+
 def compare(
-    contenders: Mapping[str, str], case: tuple[Any, ...], seconds: float, tolerance: float
+    contenders: Mapping[str, str],
+    case: tuple[Any, ...],
+    seconds: float,
+    tolerance: float,
+    expected: np.ndarray | None = None,
+    kept: Workers | None = None,
 ) -> dict[str, Timing]:
     """Checks that the contenders agree, then times each for about `seconds`.
 
@@ -91,27 +123,33 @@ def compare(
       contenders: name to "module:function"; the function makes a Runner from `case`. Ours first.
       case: that function's arguments.
       seconds: the time for each contender.
-      tolerance: the largest difference from our result, as a share of its largest value.
+      tolerance: the largest difference from the expected result, as a share of its largest value.
+      expected: a reference's result. By default, ours.
+      kept: processes to use again. By default, fresh ones.
     """
-    timings, workers, samples = {}, {}, {}
-    with contextlib.ExitStack() as stack:
+    timings, workers = {}, {}
+    judge = OURS if expected is None else "the reference"
+    with Workers() as fresh:
         for name, factory in contenders.items():
-            pool = stack.enter_context(worker())
-            sample = pool.submit(_start, factory, case).result()
-            if isinstance(sample, str):
+            pool = (kept or fresh).of(name)
+            started = pool.submit(_start, factory, case).result()
+            if isinstance(started, str):
                 if name == OURS:
-                    raise RuntimeError(sample)
-                timings[name] = Timing(absent=sample)
+                    raise RuntimeError(started)
+                timings[name] = Timing(absent=started)
                 continue
-            workers[name], samples[name] = pool, sample
-            scale = float(np.abs(samples[OURS]).max(initial=0))
+            sample, repeats = started
+            workers[name], timings[name] = pool, Timing(repeats=repeats)
+            expected = sample if expected is None else expected
+            scale = float(np.abs(expected).max(initial=0))
             np.testing.assert_allclose(
-                sample, samples[OURS], 0, tolerance * scale, equal_nan=False,
-                err_msg=f"{name} and {OURS} disagree on {case}",
+                sample, expected, 0, tolerance * scale, equal_nan=False,
+                err_msg=f"{name} and {judge} disagree on {case}",
             )  # fmt: skip
         times: dict[str, list[float]] = {name: [] for name in workers}
         for _, (name, pool) in itertools.product(range(_ROUNDS), workers.items()):
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(_SETTLE_SECONDS if len(workers) > 1 else 0)
             times[name] += pool.submit(_round, seconds / _ROUNDS).result()
-    timings |= {name: Timing(statistics.median(values)) for name, values in times.items()}
-    return {name: timings[name] for name in contenders}
+    for name, values in times.items():
+        timings[name].seconds = statistics.median(values)
+    return timings

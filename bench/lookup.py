@@ -2,7 +2,7 @@
 
 from absl import app
 
-from bench import options, workloads
+from bench import float_flags, workloads
 from bench.harness import OURS
 from bench.report import Report
 
@@ -15,10 +15,10 @@ CONTENDERS = {
 
 
 def main(_: list[str]) -> None:
-    chosen = workloads.select(options.WORKLOADS.value)
-    report = Report(f"{options.DTYPE.value} lookup", CONTENDERS)
+    chosen = workloads.select(float_flags.WORKLOADS.value)
+    report = Report(f"{float_flags.DTYPE.value} lookup", CONTENDERS)
     for workload in chosen:
-        how = options.from_flags(report.machine.platform, workload)
+        how = float_flags.from_flags(report.machine.platform, workload)
         moved = workload.least_bytes(workload.dim * how.itemsize, 1, how.itemsize)
         report.run(workload.name, (workload, how), moved, how.tolerance)
     report.finish()

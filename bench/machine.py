@@ -27,7 +27,18 @@ def measure() -> Machine:
         return pool.submit(_measure).result()
 
 
-def _best_seconds(call: Callable[[], Any]) -> float:
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def streamer(size: int) -> Callable[[], Any]:
+    """A function that has every core read its share of `size` bytes, and so empties the caches."""
+    parts = np.array_split(np.ones(size // 4, np.int32), _cores())
+    threads = concurrent.futures.ThreadPoolExecutor(len(parts))
+    return lambda: list(threads.map(np.max, parts))
+
+
+def best_seconds(call: Callable[[], Any]) -> float:
     times = []
     for _ in range(8):
         start = time.perf_counter()
@@ -44,14 +55,10 @@ def _measure() -> Machine:
     wanted = ("jax", "torch", "fbgemm-gpu-cpu", "fbgemm_gpu_cpu")
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     device = jax.devices()[0]
-    if device.platform == "cpu":  # Every core reads its share of a buffer far larger than cache.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        data = np.ones(1 << 28, np.int32)
-        with concurrent.futures.ThreadPoolExecutor(cores) as threads:
-            parts = np.array_split(data, cores or 1)
-            seconds = _best_seconds(lambda: list(threads.map(np.max, parts)))
-        description = f"{cores} {platform.machine()} cores, {cpu.INSTRUCTION_SET}"
-        return Machine("cpu", description, data.nbytes / seconds, versions)
+    if device.platform == "cpu":
+        size = 1 << 30  # Far larger than cache.
+        description = f"{_cores()} {platform.machine()} cores, {cpu.INSTRUCTION_SET}"
+        return Machine("cpu", description, size / best_seconds(streamer(size)), versions)
     array, add = jax.numpy.ones(1 << 30), jax.jit(lambda x: x + 1)
-    seconds = _best_seconds(lambda: add(array).block_until_ready())
+    seconds = best_seconds(lambda: add(array).block_until_ready())
     return Machine("gpu", device.device_kind, 2 * array.nbytes / seconds, versions)

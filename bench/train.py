@@ -2,7 +2,7 @@
 
 from absl import app, flags
 
-from bench import options, workloads
+from bench import float_flags, workloads
 from bench.harness import OURS
 from bench.report import Report
 
@@ -18,15 +18,15 @@ _MODULES = {OURS: "ours", "fbgemm": "fbgemm", "torch": "torch_loop", "jax": "pla
 
 
 def main(_: list[str]) -> None:
-    chosen = workloads.select(options.WORKLOADS.value)
+    chosen = workloads.select(float_flags.WORKLOADS.value)
     optimizer = _OPTIMIZER.value
     function = "dense_gradient" if optimizer == "dense" else "step"
     contenders = {
         name: f"bench.contenders.{module}:{function}" for name, module in _MODULES.items()
     }
-    report = Report(f"{options.DTYPE.value} lookup + {optimizer}", contenders)
+    report = Report(f"{float_flags.DTYPE.value} lookup + {optimizer}", contenders)
     for workload in chosen:
-        how = options.from_flags(report.machine.platform, workload, optimizer)
+        how = float_flags.from_flags(report.machine.platform, workload, optimizer)
         row = workload.dim * how.itemsize
         if optimizer == "dense":
             moved = (

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from absl import flags
 
 BATCHES = 4  # Timed calls rotate through these, so that no call finds its own rows cached.
+REPEATS = 32  # The lookups inside one compiled call, where a single one is mostly dispatch.
 
 
 class Batch(NamedTuple):
@@ -15,6 +17,18 @@ class Batch(NamedTuple):
     ids: np.ndarray
     offsets: np.ndarray
     weights: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls,
+        rng: np.random.Generator,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        weighted: bool,
+        width: str = "int32",
+    ) -> "Batch":
+        weights = rng.uniform(0.5, 1.5, len(ids)).astype(np.float32) if weighted else None
+        return cls(ids.astype(width), np.append(0, np.cumsum(lengths)).astype(width), weights)
 
     def feature(self, index: int, size: int) -> "Batch":
         offsets = self.offsets[index * size : (index + 1) * size + 1]
@@ -53,18 +67,16 @@ class Workload:
         )
         batches = []
         for _ in range(BATCHES):
-            offsets = np.concatenate([[0], np.cumsum(rng.permutation(lengths))]).astype(np.int32)
-            count = offsets[-1]
+            shuffled, count = rng.permutation(lengths), lengths.sum()
             ranks = (
                 rng.zipf(self.alpha, count) - 1
                 if self.alpha
                 else rng.integers(self.rows, size=count)
             )
-            ids = labels[ranks % self.rows].astype(np.int32)
+            batch = Batch.of(rng, labels[ranks % self.rows], shuffled, self.weighted)
             if self.hot:
-                ids[offsets[:-1]] = labels[0]
-            weights = rng.uniform(0.5, 1.5, count).astype(np.float32) if self.weighted else None
-            batches.append(Batch(ids, offsets, weights))
+                batch.ids[batch.offsets[:-1]] = labels[0]
+            batches.append(batch)
         return batches
 
     @property
@@ -114,6 +126,10 @@ SUITES = {
         Workload("pooled-narrow", 100, 500_000, 16, 8192, 4, alpha=1.05, ragged=True),
     ],
 }
+
+
+def define_flag() -> Any:
+    return flags.DEFINE_list("workloads", ["main"], "Workloads or suites; see bench/workloads.py.")
 
 
 def select(names: list[str]) -> list[Workload]:

@@ -2,14 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
 
+from bench import seeded
 from bench.contenders.torch_loop import tensor, to_numpy
 from bench.harness import Refused, Runner
 from bench.options import EPS, LEARNING_RATE, Options, sample_rows
+from bench.serving import Serving
 from bench.workloads import Workload
 
 _OPTIMIZERS = {
@@ -21,16 +29,20 @@ _DTYPES = {"float32": SparseType.FP32, "float16": SparseType.FP16}
 POOLING = {"sum": PoolingMode.SUM, "mean": PoolingMode.MEAN, "none": PoolingMode.NONE}
 
 
+def _needs(platform: str, pooling: str) -> list[tuple[bool, str]]:
+    return [
+        (platform == "cpu", "only its CPU build is compared"),
+        (pooling in POOLING, f"no {pooling} pooling"),
+    ]
+
+
 def _module(workload: Workload, how: Options, optimizer: str) -> Any:
-    for refused, what in (
-        (how.platform != "cpu", "only its CPU build is compared"),
-        (workload.dim % 4, "dims must be multiples of 4"),
-        (how.dtype not in _DTYPES, f"no {how.dtype} on the CPU"),
-        (how.pooling not in POOLING, f"no {how.pooling} pooling"),
-        (optimizer not in (*_OPTIMIZERS, "dense"), f"no {optimizer} on the CPU"),
-    ):
-        if refused:
-            raise Refused(what)
+    Refused.unless(
+        *_needs(how.platform, how.pooling),
+        (workload.dim % 4 == 0, "dims must be multiples of 4"),
+        (how.dtype in _DTYPES, f"no {how.dtype} on the CPU"),
+        (optimizer in (*_OPTIMIZERS, "dense"), f"no {optimizer} on the CPU"),
+    )
     shape = workload.rows, workload.dim
     common = {"pooling_mode": POOLING[how.pooling], "weights_precision": _DTYPES[how.dtype]}
     if optimizer == "dense":
@@ -51,10 +63,10 @@ def _module(workload: Workload, how: Options, optimizer: str) -> Any:
     return module
 
 
-def _batches(workload: Workload) -> list[tuple[Any, ...]]:
-    # int64 is the width that the modules use inside.
+def _batches(workload: Workload | Serving, width: str = "int64") -> list[tuple[Any, ...]]:
+    # int64 is the width that the training modules use inside.
     return [
-        (tensor(ids, "cpu", "int64"), tensor(offsets, "cpu", "int64"), tensor(weights, "cpu"))
+        (tensor(ids, "cpu", width), tensor(offsets, "cpu", width), tensor(weights, "cpu"))
         for ids, offsets, weights in workload.batches
     ]
 
@@ -84,3 +96,28 @@ def dense_gradient(workload: Workload, how: Options) -> Runner:
         ),
         lambda grads: to_numpy(grads[0].view(shape)[-1][sample_rows(workload)]),
     )
+
+
+def serve(case: Serving) -> Runner:
+    """With its separate pass over the ids turned off, which favours it."""
+    Refused.unless(
+        *_needs(case.platform, case.pooling),
+        (all(t.format != "bfloat16" for t in case.stored), "no bfloat16 tables"),
+        (all(t.dim * t.bits % 8 == 0 for t in case.stored), "codes must fill whole bytes"),
+    )
+    types = _DTYPES | {"bfloat16": SparseType.BF16} | {f: SparseType(f) for f in seeded.QUANTIZED}
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [("", t.rows, t.dim, types[t.format], EmbeddingLocation.HOST) for t in case.stored],
+        pooling_mode=POOLING[case.pooling],
+        output_dtype=types[case.out_dtype],
+        bounds_check_mode=BoundsCheckMode.NONE,
+        device="cpu",
+    )
+    module.initialize_weights()
+    for table, (rows, _) in zip(case.stored, module.split_embedding_weights(False), strict=True):
+        codes, scale, bias = table.block
+        parts = [scale, bias, codes] if table.format in seeded.INTEGERS else [codes]
+        rows.copy_(torch.from_numpy(table.tile(*(part.view(np.uint8) for part in parts))))
+    batches = _batches(case, "int32")
+    call = torch.inference_mode()(lambda i: module(*batches[i % len(batches)]))
+    return Runner(call, lambda out: to_numpy(out[:256]))

@@ -1,5 +1,6 @@
 """Turns a JAX function into a `Runner`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.harness import Runner
+from bench.machine import best_seconds
 from bench.options import Options, sample_rows
-from bench.workloads import Workload
+from bench.workloads import REPEATS, Workload
+
+_MOSTLY_DISPATCH_SECONDS = 50e-6
 
 
 def make_tables(workload: Workload, how: Options) -> list[jax.Array]:
@@ -24,6 +28,29 @@ def lookup_runner(function: Callable[..., Any], tables: Any, batches: Sequence[A
         lambda i: compiled(tables, batches[i % len(batches)]).block_until_ready(),
         lambda output: np.asarray(output[:256], np.float32),
     )
+
+
+def repeated_runner(function: Callable[..., Any], tables: Any, batches: Sequence[Any]) -> Runner:
+    """Like `lookup_runner`, with `REPEATS` lookups inside one compiled call.
+
+    Each turn of the loop reads its own slice of an argument and writes its own slice of the
+    result, so XLA can neither hoist, merge nor drop one.
+    """
+    turns = [batches[i % len(batches)] for i in range(REPEATS)]
+    stacked = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *turns)
+    loop = lookup_runner(
+        lambda tables, stacked: jax.lax.map(lambda batch: function(tables, batch), stacked),
+        tables,
+        [stacked],
+    )
+    return Runner(loop.call, lambda outputs: loop.sample(np.asarray(outputs)[0]), repeats=REPEATS)
+
+
+def serving_runner(function: Callable[..., Any], tables: Any, batches: Sequence[Any]) -> Runner:
+    """`lookup_runner`, or `repeated_runner` for a call so short that it is mostly dispatch."""
+    single, calls = lookup_runner(function, tables, batches), itertools.count()
+    short = best_seconds(lambda: single.call(next(calls))) < _MOSTLY_DISPATCH_SECONDS
+    return repeated_runner(function, tables, batches) if short else single
 
 
 def step_runner(

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench import seeded
 from bench.contenders import jax_runners
 from bench.harness import Refused, Runner
 from bench.options import EPS, LEARNING_RATE, Options
+from bench.serving import Serving
 from bench.workloads import Workload
 
 
@@ -19,8 +21,8 @@ class Feature(NamedTuple):
     weights: jax.Array | None
 
 
-def features_of(workload: Workload, how: Options) -> list[list[Feature]]:
-    if how.pooling not in ("sum", "none"):
+def features_of(workload: Workload | Serving, pooling: str) -> list[list[Feature]]:
+    if pooling not in ("sum", "none"):
         raise Refused("only sum pooling is written out here")
     split = [
         [b.feature(t, workload.batch) for t in range(workload.tables)] for b in workload.batches
@@ -44,7 +46,7 @@ def features_of(workload: Workload, how: Options) -> list[list[Feature]]:
 
 
 def pool(
-    workload: Workload, dtype: str, rows: list[jax.Array], features: list[Feature]
+    workload: Workload | Serving, dtype: str, rows: list[jax.Array], features: list[Feature]
 ) -> jax.Array:
     if not workload.pooled:
         return jnp.concatenate(rows).astype(dtype)
@@ -67,13 +69,16 @@ def _lookup(workload: Workload, how: Options, tables: Any, features: list[Featur
 
 
 def lookup(workload: Workload, how: Options) -> Runner:
-    function, batches = functools.partial(_lookup, workload, how), features_of(workload, how)
+    function, batches = (
+        functools.partial(_lookup, workload, how),
+        features_of(workload, how.pooling),
+    )
     return jax_runners.lookup_runner(function, jax_runners.make_tables(workload, how), batches)
 
 
 def dense_gradient(workload: Workload, how: Options) -> Runner:
     function = functools.partial(_lookup, workload, how)
-    return jax_runners.gradient_runner(function, features_of(workload, how), workload, how)
+    return jax_runners.gradient_runner(function, features_of(workload, how.pooling), workload, how)
 
 
 def _update(
@@ -115,4 +120,27 @@ def step(workload: Workload, how: Options) -> Runner:
         ]
         return output, [table for table, _ in updated], (count, [slots for _, slots in updated])
 
-    return jax_runners.step_runner(one_step, init, features_of(workload, how), workload, how)
+    return jax_runners.step_runner(
+        one_step, init, features_of(workload, how.pooling), workload, how
+    )
+
+
+def _decode(table: seeded.Table, arrays: list[jax.Array], ids: jax.Array) -> jax.Array:
+    codes, scale, bias = (jnp.take(array, ids, axis=0, mode="clip") for array in arrays)
+    if table.format in seeded.INTEGERS and table.bits < 8:
+        shifts = np.arange(0, 8, table.bits, dtype=np.uint8)[None, None]
+        codes = (codes[:, :, None] >> shifts & 2**table.bits - 1).reshape(len(ids), -1)
+    values = codes[:, : table.dim].astype(jnp.float32)
+    if table.format in seeded.QUANTIZED:
+        values *= scale.astype(jnp.float32)
+    return values + bias.astype(jnp.float32) if table.format in seeded.INTEGERS else values
+
+
+def serve(case: Serving) -> Runner:
+    def function(tables: list[list[jax.Array]], features: list[Feature]) -> jax.Array:
+        rows = [_decode(t, x, f.ids) for t, x, f in zip(case.stored, tables, features, strict=True)]
+        return pool(case, case.out_dtype, rows, features)
+
+    batches = features_of(case, case.pooling)
+    tables = [[jnp.copy(table.tile(part)) for part in table.block] for table in case.stored]
+    return jax_runners.serving_runner(function, tables, batches)

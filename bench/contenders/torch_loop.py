@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from bench import seeded
 from bench.harness import Refused, Runner
 from bench.options import EPS, LEARNING_RATE, Options, sample_rows
+from bench.serving import Serving
 from bench.workloads import Workload
 
 
@@ -31,7 +33,9 @@ def waiting(call: Callable[[int], Any], platform: str) -> Callable[[int], Any]:
     return call if platform == "cpu" else lambda i: (call(i), torch.cuda.synchronize())[0]
 
 
-def features_of(workload: Workload, platform: str, dtype: str) -> list[list[tuple[Any, ...]]]:
+def features_of(
+    workload: Workload | Serving, platform: str, dtype: str
+) -> list[list[tuple[Any, ...]]]:
     return [
         [
             (tensor(ids, platform), tensor(offsets, platform), tensor(weights, platform, dtype))
@@ -43,7 +47,7 @@ def features_of(workload: Workload, platform: str, dtype: str) -> list[list[tupl
     ]
 
 
-def sample_outputs(outputs: list[Any], workload: Workload) -> np.ndarray:
+def sample_outputs(outputs: list[Any], workload: Workload | Serving) -> np.ndarray:
     return to_numpy(torch.cat(outputs, dim=int(workload.pooled))[:256])
 
 
@@ -128,3 +132,35 @@ def step(workload: Workload, how: Options) -> Runner:
     return Runner(
         waiting(call, how.platform), lambda _: to_numpy(tables[-1][sample_rows(workload)])
     )
+
+
+def _quantized_op(name: str, table: seeded.Table, platform: str) -> Any:
+    Refused.unless(
+        (platform == "cpu", "only its CPU ops are compared"),
+        (table.format in seeded.INTEGERS, f"no quantized op for {table.format}"),
+        (table.dim * table.bits % 8 == 0, "codes must fill whole bytes"),
+    )
+    width = "byte" if table.bits == 8 else f"{table.bits}bit"
+    return getattr(torch.ops.quantized, f"embedding_bag_{width}_{name}").default
+
+
+def serve(case: Serving) -> Runner:
+    """Its output is always float32."""
+    Refused.unless((case.pooling == "sum", "its quantized ops only sum"))
+    ops = [_quantized_op("rowwise_offsets", table, case.platform) for table in case.stored]
+    tables = [tensor(t.tile(t.block.codes, t.header()), "cpu") for t in case.stored]
+    batches = features_of(case, "cpu", "float32")
+
+    def call(i: int) -> list[Any]:
+        inputs = zip(ops, tables, batches[i % len(batches)], strict=True)
+        return [
+            op(table, ids, offsets, False, 0, False, weights, None, True)
+            for op, table, (ids, offsets, weights) in inputs
+        ]
+
+    return Runner(torch.inference_mode()(call), lambda out: sample_outputs(out, case))
+
+
+def quantize(table: seeded.Table, platform: str) -> Runner:
+    prepack, values = _quantized_op("prepack", table, platform), tensor(table.floats(), "cpu")
+    return Runner(lambda _: prepack(values), lambda data: seeded.checksums(data.numpy()))
