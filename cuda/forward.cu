@@ -10,29 +10,30 @@ template <int V>
 struct Summing {
   Fragment<float, V> result = {};
 
-  __device__ __forceinline__ void Add(const Fragment<float, V>& x, float weight, int32_t, bool) {
+  __device__ __forceinline__ void Add(const Fragment<float, V>& x, float weight, int32_t) {
 #pragma unroll
     for (int v = 0; v < V; ++v) result[v] += weight * x[v];
   }
-  __device__ __forceinline__ void StoreWinners(const Batch&, int64_t, bool) const {}
+  __device__ __forceinline__ void StoreWinners(const Batch&, int64_t) const {}
 };
 
 template <int V>
 struct Maximizing {
   Fragment<float, V> result = {};
   Fragment<int32_t, V> places = {};
+  bool any = false;
 
-  __device__ __forceinline__ void Add(const Fragment<float, V>& x, float, int32_t place,
-                                      bool first) {
+  __device__ __forceinline__ void Add(const Fragment<float, V>& x, float, int32_t place) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      if (first || Beats(x[v], result[v])) {
+      if (!any || Beats(x[v], result[v])) {
         result[v] = x[v];
         places[v] = place;
       }
     }
+    any = true;
   }
-  __device__ __forceinline__ void StoreWinners(const Batch& batch, int64_t index, bool any) const {
+  __device__ __forceinline__ void StoreWinners(const Batch& batch, int64_t index) const {
     if (!batch.winners) return;
 #pragma unroll
     for (int v = 0; v < V; ++v) batch.winners[index + v] = any ? places[v] : -1;
@@ -42,7 +43,7 @@ struct Maximizing {
 // A team streams through the ids of its units kInFlight at a time, across the ends of bags, so
 // that bags of one id keep as many loads in flight as long ones.
 template <class Codec, int V, class Reducer>
-__global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor - (V > 4))
     Pool(Scope scope, Batch batch, Shares shares) {
   if (scope.BadOffsets()) return;
   const Assignment own = Assign<V>(scope, batch, shares);
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
       VisitFormat(batch.format, [&](auto out) {
         StoreFragment<decltype(out), false>(batch.values, index, reducer.result);
       });
-      reducer.StoreWinners(batch, index, count > 0);
+      reducer.StoreWinners(batch, index);
       reducer = Reducer();
       count = 0;
       bad = false;
@@ -72,21 +73,25 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
     for (uint32_t i = begin; i < last; i += kInFlight) {
       int64_t ids[kInFlight];
       float weights[kInFlight];
-      Packed<Codec, V> rows[kInFlight];
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         ids[k] = i + k < last ? batch.ids[i + k] : kPaddingId;
         weights[k] = i + k < last ? batch.Weight(i + k) : 0.0f;
       }
-      unsigned held = 0, rejected = 0;
+      int32_t rows[kInFlight];
+      unsigned rejected = 0;
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        if (own.table.Holds(ids[k])) {
-          rows[k].LoadConstant(own.table.Row(ids[k]), column);
-          held |= 1 << k;
-        } else if (batch.Rejects(ids[k])) {
-          rejected |= 1 << k;
-        }
+        rows[k] = own.Find(scope, ids[k]);
+        if (rows[k] == Table::kOutside && batch.Rejects(ids[k])) rejected |= 1 << k;
+      }
+      RowPart<Codec, V> parts[kInFlight];
+      unsigned held = 0, counted = 0;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (rows[k] >= 0) parts[k].Load(own.table.Row(rows[k]), own.table.dim, column);
+        held |= (rows[k] >= 0) << k;
+        counted |= (rows[k] != Table::kOutside) << k;
       }
       if (rejected && column == 0)
         scope.Report(MakeFault(FaultKind::kId, 0, i + __ffs(rejected) - 1));
@@ -94,7 +99,8 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
       for (int k = 0; k < kInFlight; ++k) {
         if (i + k >= last) break;
         while (i + k >= end) end_unit();
-        if (held >> k & 1) reducer.Add(rows[k].Decode(), weights[k], i + k - begin, count++ == 0);
+        if (held >> k & 1) reducer.Add(parts[k].Decode(column), weights[k], i + k - begin);
+        count += counted >> k & 1;
         bad |= rejected >> k & 1;
       }
     }
@@ -195,8 +201,10 @@ void Execute(const WeightGradCall& call, const Device& device) {
   Launch(device, FillWeightGrad, Striding(device, batch.capacity), scope, batch.capacity,
          call.weight_grad);
   plan.Each(std::get<Share*>(begun), [&](auto codec, auto width, Grid grid, Shares shares) {
-    Launch(device, Dot<decltype(codec), decltype(width)::value>, grid, scope, batch, shares,
-           call.weight_grad);
+    if constexpr (!Quantized<decltype(codec)>) {
+      Launch(device, Dot<decltype(codec), decltype(width)::value>, grid, scope, batch, shares,
+             call.weight_grad);
+    }
   });
   Finish(device, call, scope);
 }

@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "xla_ffi/common/formats.h"
+#include "xla_ffi/common/quantized.h"
 
 namespace tbe::gpu {
 
@@ -63,6 +63,59 @@ class Packed {
  private:
   Bits<kBytes> bits_ = {};
 };
+
+// V columns of a table's row, of any format, from a column that is a multiple of V.
+template <class Codec, int V, bool kQuantized = Quantized<Codec>>
+class RowPart {
+ public:
+  __device__ __forceinline__ void Load(const char* row, int, int column) {
+    packed_.LoadConstant(row, column);
+  }
+  __device__ __forceinline__ Fragment<float, V> Decode(int) const { return packed_.Decode(); }
+
+ private:
+  Packed<Codec, V> packed_;
+};
+
+template <class Codec, int V>
+class RowPart<Codec, V, true> {
+ public:
+  static_assert(32 % (V * Codec::kBits) == 0, "the codes must lie in one word");
+
+  __device__ __forceinline__ void Load(const char* row, int dim, int column) {
+    const auto* const words = reinterpret_cast<const uint32_t*>(row);
+    codes_ = __ldg(words + column * Codec::kBits / 32);
+#pragma unroll
+    for (int w = 0; w < Codec::kHeaderWords; ++w)
+      header_.words[w] = __ldg(words + CodeWords<Codec>(dim) + w);
+  }
+
+  __device__ __forceinline__ Fragment<float, V> Decode(int column) const {
+    const Affine affine = Codec::Open(header_);
+    const uint32_t codes = codes_ >> column * Codec::kBits % 32;
+    Fragment<float, V> x;
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const uint32_t code = codes >> v * Codec::kBits & ((1 << Codec::kBits) - 1);
+      x[v] = affine.scale * Codec::template Value<1>(code) + affine.bias;
+    }
+    return x;
+  }
+
+ private:
+  uint32_t codes_ = 0;
+  Header header_ = {};
+};
+
+// The most columns that one RowPart takes: 16 bytes of floats, or a word of codes up to 8.
+template <class Codec>
+__host__ __device__ constexpr int WidestPart() {
+  if constexpr (Quantized<Codec>) {
+    return Codec::kBits == 8 ? 4 : 8;
+  } else {
+    return 16 / sizeof(typename Codec::Stored);
+  }
+}
 
 template <class Codec, int V>
 __device__ __forceinline__ Fragment<float, V> LoadFragment(const void* data, int64_t index) {

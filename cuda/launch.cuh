@@ -74,10 +74,14 @@ class Team {
   __device__ int number() const { return Lane() >> shift_; }  // Within the warp.
   __device__ int member() const { return Lane() & (size() - 1); }
 
-  // Every member must call these, and gets the same bits.
-  __device__ __forceinline__ float Sum(float x) const {
-    for (int step = size() / 2; step > 0; step /= 2) x += __shfl_xor_sync(mask(), x, step);
+  // Every member must call these. All get the same bits, if `fn` is commutative.
+  template <class Fn>
+  __device__ __forceinline__ float Fold(float x, Fn&& fn) const {
+    for (int step = size() / 2; step > 0; step /= 2) x = fn(x, __shfl_xor_sync(mask(), x, step));
     return x;
+  }
+  __device__ __forceinline__ float Sum(float x) const {
+    return Fold(x, [](float a, float b) { return a + b; });
   }
   __device__ __forceinline__ float FromFirst(float x) const {
     return __shfl_sync(mask(), x, number() << shift_);

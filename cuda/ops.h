@@ -12,5 +12,7 @@ void Execute(const DenseGradCall& call, const Device& device);
 void Execute(const NormCall& call, const Device& device);
 void Execute(const CompactCall& call, const Device& device);
 void Execute(const UpdateCall& call, const Device& device);
+void Execute(const QuantizeCall& call, const Device& device);
+void Execute(const FindRowsCall& call, const Device& device);
 
 }  // namespace tbe::gpu

@@ -57,6 +57,7 @@ char* UploadBytes(const Device& device, const std::vector<char>& bytes) {
 }
 
 void CheckOffsets(const Device& device, const Call& call, const Scope& scope) {
+  if (call.batches.empty()) return;
   int64_t most = 0;
   for (const Batch& batch : call.batches) most = std::max(most, batch.bags + 1);
   Launch(device, FindBadOffsets, Striding(device, most, scope.layout.batch_count), scope);

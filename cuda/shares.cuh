@@ -66,11 +66,14 @@ struct SharePlan {
     }
   }
 
-  // The most elements, up to 16 bytes, that every aligned load of the table's rows can take.
+  // The most columns that every aligned load of the table's rows can take.
   static int WidthOf(const Table& table) {
-    const int bytes = ElementBytes(table.format);
-    for (int width = 16 / bytes; width >= 4; width /= 2) {
-      if (table.dim % width == 0 && IsAligned(table.data, width * bytes)) return width;
+    const int widest =
+        VisitRowFormat(table.format, [](auto codec) { return WidestPart<decltype(codec)>(); });
+    for (int width = widest; width >= 4; width /= 2) {
+      const bool aligned =
+          IsQuantized(table.format) || IsAligned(table.data, width * ElementBytes(table.format));
+      if (table.dim % width == 0 && aligned) return width;
     }
     return 1;
   }
@@ -79,8 +82,8 @@ struct SharePlan {
   template <class Fn>
   void Each(const Share* uploaded, Fn&& fn) const {
     for (const SharedLaunch& launch : launches) {
-      VisitFormat(launch.format, [&](auto codec) {
-        constexpr int kWidest = 16 / sizeof(typename decltype(codec)::Stored);
+      VisitRowFormat(launch.format, [&](auto codec) {
+        constexpr int kWidest = WidestPart<decltype(codec)>();
         const Grid grid{launch.warps * kWarp};
         const Shares own{uploaded + launch.first_share, launch.shares};
         if (launch.width == 1) return fn(codec, std::integral_constant<int, 1>{}, grid, own);
@@ -100,6 +103,12 @@ struct Assignment {
   Table table;
   Team team;
   uint32_t begin, end;
+
+  // Table::Find, which leaves a pruned table's map in memory and out of registers.
+  __device__ __forceinline__ int32_t Find(const Scope& scope, int64_t id) const {
+    if (table.pruned()) return static_cast<int32_t>(scope.layout.tables[feature.table].Find(id));
+    return static_cast<int32_t>(table.Holds(id) ? id : Table::kOutside);
+  }
 };
 
 // Without pooling, only the GPU knows how many units a feature has, so they are divided here.

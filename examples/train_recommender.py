@@ -31,7 +31,7 @@ DENSE = optax.adam(learning_rate=1e-4)
 
 
 class Model(NamedTuple):
-    tables: list[jax.Array]  # Users, items, genres.
+    tables: list[Any]  # Users, items, genres.
     layers: dict[str, jax.Array]
 
 
@@ -112,6 +112,11 @@ def auc(model: Model, data: movielens.Ratings, examples: np.ndarray) -> float:
     return float((ranks[liked].mean() - (liked.sum() + 1) / 2) / (~liked).sum())
 
 
+def report(name: str, model: Model, result: float) -> None:
+    size = sum(table.nbytes for table in model.tables)
+    print(f"{name} tables: {size:,} bytes, held-out AUC {result:.4f}")
+
+
 def natural(text: str) -> int:
     if not text.isdigit() or int(text) >= 2**31:
         raise argparse.ArgumentTypeError(f"expected a whole number under 2**31, got {text!r}")
@@ -123,6 +128,9 @@ def main() -> None:
     parser.add_argument("--ratings", type=Path, help="a MovieLens ratings.csv (default: generate)")
     parser.add_argument("--epochs", type=natural, default=8, help="default: %(default)s")
     parser.add_argument("--seed", type=natural, default=0, help="default: %(default)s")
+    parser.add_argument(
+        "--quantize", choices=["int8", "int4", "int2", "fp8"], help="then serve from such tables"
+    )
     args = parser.parse_args()
     try:
         data = movielens.read(args.ratings) if args.ratings else movielens.generate(args.seed)
@@ -138,7 +146,13 @@ def main() -> None:
         )
     print(f"{len(order):,} ratings, {data.users.max() + 1:,} users, {len(data.genres):,} films")
     model = train(data, examples, args.epochs, args.seed)
-    print(f"held-out AUC {auc(model, data, held_out):.4f}")
+    result = auc(model, data, held_out)
+    if args.quantize:
+        report("float32", model, result)
+        model = model._replace(tables=[tbe.quantize(t, args.quantize) for t in model.tables])
+        result = auc(model, data, held_out)
+        report(args.quantize, model, result)
+    print(f"held-out AUC {result:.4f}")
 
 
 if __name__ == "__main__":

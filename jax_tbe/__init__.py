@@ -1,20 +1,30 @@
 """Table-batched embeddings for JAX."""
 
-from jax_tbe import optim
+from jax_tbe import io, optim
 from jax_tbe._bags import Bags
 from jax_tbe._faults import BadValueError, check
 from jax_tbe._lookup import lookup
+from jax_tbe._pruned import PrunedTable, prune
+from jax_tbe._quantized import QuantizedTable
+from jax_tbe._serving import dequantize, quantize, update_rows
 from jax_tbe._sparse_grad import SparseGrad, clip_by_global_norm, global_norm
 from jax_tbe._sparse_vjp import sparse_vjp
 
 __all__ = [
     "BadValueError",
     "Bags",
+    "PrunedTable",
+    "QuantizedTable",
     "SparseGrad",
     "check",
     "clip_by_global_norm",
+    "dequantize",
     "global_norm",
+    "io",
     "lookup",
     "optim",
+    "prune",
+    "quantize",
     "sparse_vjp",
+    "update_rows",
 ]

@@ -65,27 +65,34 @@ def float_dtype(name: str, dtype: Any) -> np.dtype:
     return found
 
 
-def table_shapes(tables: Sequence[AnyArray]) -> tuple[tuple[int, int], ...]:
-    """Each table's (rows, dim), once `tables` is seen to be a list of float matrices."""
+def table_list(tables: Any) -> Sequence[Any]:
     if not isinstance(tables, list | tuple):
         raise TypeError(
             f"tables: expected a list or tuple of [rows, dim] arrays, got {describe(tables)}"
         )
     integer("len(tables)", len(tables), 1, MAX_TABLES)
-    shapes = []
-    for t, table in enumerate(tables):
-        if not isinstance(table, jax.Array | np.ndarray) or table.ndim != 2:
-            raise TypeError(f"tables[{t}]: expected a [rows, dim] array, got {describe(table)}")
-        if table.dtype not in FLOAT_DTYPES:
-            float_dtype(f"tables[{t}]", jax.dtypes.canonicalize_dtype(table.dtype))
-        rows, dim = table.shape
-        if rows > MAX_COUNT or not 1 <= dim <= MAX_DIM:
-            raise ValueError(
-                f"tables[{t}]: expected at most {MAX_COUNT} rows and a dim from 1 to {MAX_DIM}, "
-                f"got {describe(table)}"
-            )
-        shapes.append((rows, dim))
-    return tuple(shapes)
+    return tables
+
+
+def table_shape(name: str, table: Any) -> tuple[int, int]:
+    """(rows, dim), once `table` is seen to be a float matrix."""
+    if not isinstance(table, jax.Array | np.ndarray) or table.ndim != 2:
+        serving = hasattr(table, "validate") and hasattr(table, "shape")
+        hint = ". Quantized and pruned tables are for serving, and have no gradient" * serving
+        raise TypeError(f"{name}: expected a [rows, dim] float array, got {describe(table)}{hint}")
+    if table.dtype not in FLOAT_DTYPES:
+        float_dtype(name, jax.dtypes.canonicalize_dtype(table.dtype))
+    rows, dim = table.shape
+    if rows > MAX_COUNT or not 1 <= dim <= MAX_DIM:
+        raise ValueError(
+            f"{name}: expected at most {MAX_COUNT} rows and a dim from 1 to {MAX_DIM}, "
+            f"got {describe(table)}"
+        )
+    return rows, dim
+
+
+def table_shapes(tables: Sequence[AnyArray]) -> tuple[tuple[int, int], ...]:
+    return tuple(table_shape(f"tables[{t}]", table) for t, table in enumerate(table_list(tables)))
 
 
 def is_real(dtype: Any) -> bool:

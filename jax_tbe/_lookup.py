@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,12 @@ from jax.typing import DTypeLike
 
 from jax_tbe import _checks, _ops
 from jax_tbe._bags import Bags
-from jax_tbe._checks import AnyArray
 from jax_tbe._reading import Pooling, Term, bag_operands, plan_reading, term_operands
+from jax_tbe._storage import AnyTable, Storage, all_stored
 
 
 def lookup(
-    tables: Sequence[AnyArray],
+    tables: Sequence[AnyTable],
     bags: Bags,
     *,
     feature_tables: Sequence[int] | None = None,
@@ -32,7 +33,8 @@ def lookup(
     large tables, use `sparse_vjp`.
 
     Args:
-      tables: `[rows, dim]` arrays of float32, bfloat16 or float16. Dims and dtypes may differ.
+      tables: `[rows, dim]` arrays of float32, bfloat16 or float16; or quantized or pruned
+        tables, in a call that is not differentiated. Dims and formats may differ.
       bags: the ids.
       feature_tables: the table that each feature reads. By default, feature `f` reads table `f`.
       pooling: "sum", "mean", "max" or "none". Sums are float32, and an empty bag gives zeros.
@@ -49,10 +51,11 @@ def lookup(
       BadValueError: for a bad id or offset in an eager call. Compiled code gives NaN for the
         affected bags and records the cause for `check`.
     """
-    shapes = _checks.table_shapes(tables)
+    shapes, storages, arrays = zip(*all_stored(tables), strict=True)
     reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
-    op = _ops.Lookup(shapes, reading, _checks.float_dtype("out_dtype", out_dtype), winners=False)
-    _, output = op(*bag_operands(bags), *tables)
+    dtype = _checks.float_dtype("out_dtype", out_dtype)
+    op = _ops.Lookup(shapes, storages, reading, dtype, winners=False)
+    _, output = op(*bag_operands(bags), *itertools.chain.from_iterable(arrays))
     return reading.unflatten(shapes, output)
 
 
@@ -99,6 +102,11 @@ def _jvp(primals: Any, tangents: Any, *, op: _ops.Lookup, record: bool) -> tuple
     The primitive stays outermost so that `vmap` reaches it first. Around a `custom_vjp`,
     `grad(vmap(...))` would build a table-sized gradient for every lane.
     """
+    if serving := [t for t, storage in enumerate(op.storages) if storage != Storage()]:
+        raise TypeError(
+            f"tables[{serving[0]}]: a quantized or pruned table has no gradient, and neither has a "
+            "lookup that reads one. Look it up in a call of its own, with fixed weights"
+        )
     live = {i: x for i, x in enumerate(primals) if not isinstance(tangents[i], ad.Zero)}
     first = len(primals) - len(op.shapes)
     dtypes = tuple(live[i].dtype.name if i in live else None for i in range(first, len(primals)))

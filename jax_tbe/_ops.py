@@ -10,7 +10,9 @@ import numpy as np
 
 from jax_tbe import _merge
 from jax_tbe._primitive import Aval, Op
+from jax_tbe._quantized import RowFormat
 from jax_tbe._reading import Reading, Shapes
+from jax_tbe._storage import Storage
 
 FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
 
@@ -22,9 +24,10 @@ def _layout(shapes: Shapes, readings: Sequence[Reading]) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Lookup(Op, target="jax_tbe_lookup"):
-    """(ids, offsets, [weights], *tables) -> output, [winners]."""
+    """(ids, offsets, [weights], each table's rows and [index]) -> output, [winners]."""
 
     shapes: Shapes
+    storages: tuple[Storage, ...]
     reading: Reading
     out_dtype: np.dtype
     winners: bool
@@ -34,13 +37,14 @@ class Lookup(Op, target="jax_tbe_lookup"):
         return [Aval(shape, self.out_dtype), *[Aval((math.prod(shape),), INT32)] * self.winners]
 
     def spec(self) -> list[int]:
-        return [*_layout(self.shapes, [self.reading]), self.winners]
+        storages = (n for storage in self.storages for n in storage)
+        return [*_layout(self.shapes, [self.reading]), *storages, self.winners]
 
     def vmap(
         self, operands: Sequence[Any], axes: Sequence[int | None]
     ) -> tuple[Sequence[jax.Array], Sequence[int | None]]:
         """Mapped bags of unmapped tables are one larger batch, with one table gradient."""
-        count = len(operands) - len(self.shapes)
+        count = 2 + self.reading.weighted
         if any(axis is not None for axis in axes[count:]):
             return super().vmap(operands, axes)
         merged = _merge.Merged(self.reading, operands[:count], axes[:count])
@@ -145,3 +149,33 @@ class Update(Op, target="jax_tbe_update"):
     def aliases(self, operands: int) -> dict[int, int]:
         first = operands - len(self.arrays)
         return {first + i: 2 + i for i in range(len(self.arrays))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(Op, target="jax_tbe_quantize"):
+    """(float rows, the first one's number for errors) -> quantized rows."""
+
+    shape: tuple[int, int]
+    format: RowFormat
+    half_scales: bool
+
+    def results(self) -> list[Aval]:
+        return [Aval((self.shape[0], self.format.row_bytes(self.shape[1])), np.dtype(np.uint8))]
+
+    def spec(self) -> list[int]:
+        return [*self.shape, self.format.number, self.half_scales]
+
+
+@dataclasses.dataclass(frozen=True)
+class FindRows(Op, target="jax_tbe_find_rows"):
+    """(ids, offsets, [index]) -> each id's stored row, or -1."""
+
+    shape: tuple[int, int]
+    storage: Storage
+    reading: Reading
+
+    def results(self) -> list[Aval]:
+        return [Aval((self.reading.capacity,), INT32)]
+
+    def spec(self) -> list[int]:
+        return [*_layout((self.shape,), [self.reading]), self.storage.index, self.storage.num_ids]

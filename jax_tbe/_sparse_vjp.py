@@ -14,6 +14,7 @@ from jax_tbe._bags import Bags
 from jax_tbe._checks import AnyArray, describe
 from jax_tbe._reading import Pooling, Term, bag_operands, plan_reading, term_operands
 from jax_tbe._sparse_grad import SparseGrad
+from jax_tbe._storage import Storage
 
 
 def sparse_vjp(
@@ -41,7 +42,8 @@ def sparse_vjp(
     reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
     if weights_grad and not reading.weighted:
         raise ValueError("bags: expected weights with weights_grad=True, got none")
-    op = _ops.Lookup(shapes, reading, _checks.float_dtype("out_dtype", out_dtype), pooling == "max")
+    dtype = _checks.float_dtype("out_dtype", out_dtype)
+    op = _ops.Lookup(shapes, (Storage(),) * len(shapes), reading, dtype, winners=pooling == "max")
     arrays = bag_operands(bags)
     status, output, *winners = op(*arrays, *tables)
     pullback = _Pullback(

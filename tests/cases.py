@@ -15,6 +15,7 @@ from tests import oracle
 
 ROOT = Path(__file__).parent.parent
 DTYPES = ("float32", "bfloat16", "float16")
+FORMATS = ("int8", "int4", "int2", "fp8")
 POOLINGS = ("sum", "mean", "max", "none")
 # Each name with settings that make every term of its formula matter.
 _ADAM = {"b1": 0.8, "b2": 0.95, "eps": 1e-2, "weight_decay": 0.1}

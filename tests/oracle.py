@@ -1,5 +1,6 @@
 """What the library should compute, in float64 NumPy. It shares no code with the library."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -133,3 +134,43 @@ def step(name, settings, table, slots, grad, touched, k):
     for slot, values in slots.items():
         values[touched] = rows[slot] if values.ndim == 2 else rows[slot][:, 0]
     return table, slots
+
+
+def _half(x):
+    return x.astype(np.float16).astype(np.float32)
+
+
+def quantize(table, name, half_scales=False):
+    """(codes, scales, biases) by the documented formulas, which are defined in float32."""
+    x = np.asarray(table).astype(np.float32)
+    low, high = x.min(1, keepdims=True), x.max(1, keepdims=True)
+    if name == "fp8":
+        scale = np.maximum(np.abs(x).max(1, keepdims=True) / 448, np.float32(2.0**-126))
+        codes = np.clip(x * (1 / scale), -448, 448).astype(ml_dtypes.float8_e4m3fn)
+        return codes, scale, np.zeros_like(scale)
+    if name == "int8":
+        codes = np.rint((x - low) * (255 / (high - low + np.float32(1e-8))))
+        scale = (high - low) / 255
+        return codes.astype(np.uint8), *(
+            (_half(scale), _half(low)) if half_scales else (scale, low)
+        )
+    top = 2 ** int(name[3]) - 1
+    bias = _half(low)
+    scale = _half((high - bias) / top)
+    scale[scale == 0] = 1
+    return np.clip(np.rint((x - bias) * (1 / scale)), 0, top).astype(np.uint8), scale, bias
+
+
+def dequantize(codes, scale, bias):
+    return f64(codes) * f64(scale) + f64(bias)
+
+
+def pack(name, codes, scale, bias):
+    """The documented bytes of quantized rows."""
+    width = 8 if name == "fp8" else int(name[3])
+    bits = np.unpackbits(codes.view(np.uint8)[..., None], axis=2, count=width, bitorder="little")
+    bits = bits.reshape(len(codes), -1)
+    bits = np.pad(bits, ((0, 0), (0, -bits.shape[1] % 32)))
+    header = scale if name == "fp8" else np.hstack([scale, bias])
+    header = header.astype("<f4" if width == 8 else "<f2").view(np.uint8)
+    return np.hstack([np.packbits(bits, axis=1, bitorder="little"), header])

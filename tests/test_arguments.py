@@ -8,6 +8,7 @@ from absl.testing import parameterized
 
 import jax_tbe as tbe
 from jax_tbe import _ops
+from jax_tbe._storage import Storage
 from tests import cases
 
 
@@ -72,7 +73,13 @@ class ArgumentTest(parameterized.TestCase):
     def test_the_handler_refuses_a_spec_that_does_not_match_its_buffers(self):
         case = cases.make(batch=2)
         reading = case.sparse_grad(case.cotangents()).readings[0]
-        op = _ops.Lookup(tuple(t.shape for t in case.tables), reading, np.dtype("float32"), False)
+        op = _ops.Lookup(
+            tuple(t.shape for t in case.tables),
+            (Storage(),) * 2,
+            reading,
+            np.dtype("float32"),
+            False,
+        )
         results = [
             jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op(case.ids, case.offsets, *case.tables)
         ]

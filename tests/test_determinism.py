@@ -68,8 +68,12 @@ def test_older_instruction_sets_pass_too(name):
     order = ["baseline", "avx2", "avx512"]
     if cpu.INSTRUCTION_SET not in order[order.index(name) + 1 :]:
         pytest.skip(f"{name} is not older than this CPU's best")
-    chosen = "vector_tail or 16_bit or against_the_oracle or Rounding or larger_than or max_of"
-    files = [f"tests/test_{topic}.py" for topic in ("lookup", "gradients", "optimizers")]
+    chosen = (
+        "vector_tail or 16_bit or against_the_oracle or Rounding or larger_than or max_of or fp8"
+    )
+    files = [
+        f"tests/test_{topic}.py" for topic in ("lookup", "gradients", "optimizers", "quantized")
+    ]
     cases.run_python(
         "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, JAX_TBE_ISA=name
     )

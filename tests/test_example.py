@@ -81,6 +81,21 @@ def test_it_learns_generated_data():
 
 
 @pytest.mark.subprocess
+def test_it_reports_sizes_and_auc_before_and_after_quantizing():
+    output = cases.run_python(
+        "examples/train_recommender.py", "--epochs=1", "--quantize=int4"
+    ).stdout
+    found = re.findall(r"(\w+) tables: ([\d,]+) bytes, held-out AUC (0\.\d{4})", output)
+    rows = 3000 + 2000 + 18
+    assert [line[:2] for line in found] == [
+        ("float32", f"{rows * 128:,}"),
+        ("int4", f"{rows * 20:,}"),
+    ]
+    assert 0 < abs(float(found[0][2]) - float(found[1][2])) < 0.02
+    assert output.splitlines()[-1] == f"held-out AUC {found[1][2]}"
+
+
+@pytest.mark.subprocess
 def test_it_learns_from_a_file(tmp_path):
     data = movielens.generate(0, users=60, items=50, count=8000)
     rows = np.stack([data.users + 1, data.items * 7, np.where(data.liked, 4, 3)], axis=1)

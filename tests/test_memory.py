@@ -77,5 +77,6 @@ class MemoryTest(parameterized.TestCase):
         assert tables[0].unsafe_buffer_pointer() == address
         # The kernels' own scratch space, which XLA's analysis cannot see, is small too.
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * peak
+        cases.assert_same_bits(tbe.lookup([tbe.quantize(tables[0], "int8")], probe), expected)
         grads = jax.jit(jax.grad(lambda t: tbe.lookup(t, bags).sum()), donate_argnums=0)(tables)
         cases.assert_same_bits(tbe.lookup(grads, probe), 1 - expected)

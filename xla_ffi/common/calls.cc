@@ -1,6 +1,7 @@
 #include "xla_ffi/common/calls.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace tbe {
 namespace {
@@ -21,6 +22,42 @@ void Attach(Table& table, const Buffer& buffer) {
   table.format = FormatOf(buffer);
   table.data = static_cast<char*>(buffer.Expect(buffer.dtype, {table.rows, table.dim}));
   table.row_bytes = int64_t{table.dim} * ElementBytes(table.format);
+}
+
+void ReadShape(Frame& frame, Table& table) {
+  table.rows = frame.Integer("rows", 0, kMaxCount);
+  table.dim = static_cast<int32_t>(frame.Integer("dim", 1, kMaxDim));
+}
+
+Format ReadFormat(Frame& frame, int lowest) {
+  return static_cast<Format>(
+      frame.Integer("format", lowest, kFirstQuantized + QuantizedCodecs::kSize - 1));
+}
+
+void AttachQuantized(Table& table, Format format, const Buffer& buffer) {
+  table.format = format;
+  table.row_bytes =
+      VisitQuantized(format, [&]<class Codec>(Codec) { return RowBytes<Codec>(table.dim); });
+  table.data = static_cast<char*>(buffer.Expect(Dtype::kUint8, {table.rows, table.row_bytes}));
+  Require(reinterpret_cast<uintptr_t>(table.data) % 4 == 0, buffer.name,
+          ": expected an address that is a multiple of 4");
+}
+
+IdMap ReadMap(Frame& frame) {
+  IdMap map{};
+  map.kind = static_cast<IdMap::Kind>(frame.Integer("index", 0, 2));
+  map.ids = frame.Integer("num_ids", 0, map.kind == IdMap::Kind::kNone ? 0 : INT64_MAX);
+  if (map.kind == IdMap::Kind::kArray) {
+    map.words = static_cast<int32_t*>(frame.Operand("index").Expect(Dtype::kInt32, {map.ids}));
+  } else if (map.kind == IdMap::Kind::kHash) {
+    const Buffer index = frame.Operand("index");
+    const int64_t slots = index.size() / 3;
+    Require(std::has_single_bit(static_cast<uint64_t>(slots)) && slots <= int64_t{1} << 31,
+            "index: expected a power of 2 up to 2^31 slots, got ", slots);
+    map.words = static_cast<int32_t*>(index.Expect(Dtype::kInt32, {slots, 3}));
+    map.slot_mask = static_cast<uint32_t>(slots - 1);
+  }
+  return map;
 }
 
 // The result that XLA has laid over the next operand.
@@ -63,15 +100,15 @@ int32_t* WinnersOf(const Buffer& winners, const Batch& batch) {
 
 }  // namespace
 
-Call::Call(Frame& frame, Values values) {
+Call::Call(Frame& frame) {
   status = frame.Result("status").Expect(Dtype::kInt32, {sizeof(Fault) / sizeof(int32_t)});
   record = frame.Flag("record");
+}
+
+Call::Call(Frame& frame, Values values) : Call(frame) {
   tables.resize(frame.Integer("tables", 1, kMaxTables));
-  for (Table& table : tables) {
-    table.rows = frame.Integer("rows", 0, kMaxCount);
-    table.dim = static_cast<int32_t>(frame.Integer("dim", 1, kMaxDim));
-  }
-  batches.resize(frame.Integer("batches", 1, values == Values::kOutput ? 1 : kMaxTables));
+  for (Table& table : tables) ReadShape(frame, table);
+  batches.resize(frame.Integer("batches", 1, values == Values::kCotangent ? kMaxTables : 1));
   int64_t all_ids = 0, all_bags = 0;
   for (size_t b = 0; b < batches.size(); ++b) {
     Batch& batch = batches[b];
@@ -99,6 +136,7 @@ Call::Call(Frame& frame, Values values) {
       batch.weights =
           static_cast<float*>(frame.Operand("weights").Expect(Dtype::kFloat32, {batch.capacity}));
     }
+    if (values == Values::kNone) continue;
     PlaceValues(batch,
                 values == Values::kOutput ? frame.Result("output") : frame.Operand("cotangent"),
                 std::span(features).subspan(batch.first_feature), tables);
@@ -121,9 +159,18 @@ Layout Call::layout() const {
 }
 
 LookupCall::LookupCall(Frame& frame) : Call(frame, Values::kOutput) {
-  for (Table& table : tables) Attach(table, frame.Operand("table"));
+  for (Table& table : tables) {
+    if (const Format format = ReadFormat(frame, 0); IsQuantized(format)) {
+      AttachQuantized(table, format, frame.Operand("table"));
+    } else {
+      Attach(table, frame.Operand("table"));
+    }
+    table.map = ReadMap(frame);
+  }
   if (frame.Integer("winners", 0, batches[0].pooling == Pooling::kMax)) {
     batches[0].winners = WinnersOf(frame.Result("winners"), batches[0]);
+    Require(std::ranges::none_of(tables, IsQuantized, &Table::format),
+            "winners: expected float tables");
   }
 }
 
@@ -187,6 +234,21 @@ UpdateCall::UpdateCall(Frame& frame) : Call(frame, Values::kCotangent) {
       how.slot_widths[s] = slots[s].per_row ? 1 : table.dim;
     }
   }
+}
+
+QuantizeCall::QuantizeCall(Frame& frame) : Call(frame) {
+  ReadShape(frame, from);
+  to = from;
+  Attach(from, frame.Operand("table"));
+  AttachQuantized(to, ReadFormat(frame, kFirstQuantized), frame.Result("quantized table"));
+  half_scales = frame.Flag("half_scales");
+  first_row = static_cast<int32_t*>(frame.Operand("first row").Expect(Dtype::kInt32, {}));
+}
+
+FindRowsCall::FindRowsCall(Frame& frame) : Call(frame, Values::kNone) {
+  Require(tables.size() == 1, "expected one table, got ", tables.size());
+  tables[0].map = ReadMap(frame);
+  rows = static_cast<int32_t*>(frame.Result("rows").Expect(Dtype::kInt32, {batches[0].capacity}));
 }
 
 }  // namespace tbe

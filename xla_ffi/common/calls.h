@@ -26,7 +26,8 @@ struct Call {
   }
 
  protected:
-  enum class Values { kOutput, kCotangent };
+  enum class Values { kNone, kOutput, kCotangent };
+  explicit Call(Frame& frame);  // With no tables or batches.
   Call(Frame& frame, Values values);
 };
 
@@ -80,7 +81,23 @@ struct UpdateCall : Call {
   int32_t* next_count;
 };
 
-using Calls =
-    TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall>;
+// Float rows to quantized ones.
+struct QuantizeCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_quantize";
+  explicit QuantizeCall(Frame& frame);
+  Table from{}, to{};
+  bool half_scales;
+  const int32_t* first_row;  // The number that a fault gives to row 0.
+};
+
+// Each id's stored row in one table, or -1. Unspecified if there is a fault.
+struct FindRowsCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_find_rows";
+  explicit FindRowsCall(Frame& frame);
+  int32_t* rows;
+};
+
+using Calls = TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall,
+                       QuantizeCall, FindRowsCall>;
 
 }  // namespace tbe

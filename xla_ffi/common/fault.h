@@ -6,7 +6,15 @@
 namespace tbe {
 
 // In order of precedence. Every kind before kGradient spoils the whole batch.
-enum class FaultKind : int64_t { kNone, kOffset, kId, kSetting, kOverflow, kGradient };
+enum class FaultKind : int64_t {
+  kNone,
+  kOffset,
+  kId,
+  kSetting,
+  kOverflow,
+  kGradient,
+  kUnquantizable
+};
 
 // A fault packed so that the smallest key is the one to report, whichever thread finds it first.
 using FaultKey = unsigned long long;  // The type of CUDA's atomicMin.
@@ -53,7 +61,8 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout) {
     fault.feature = FeatureOfId(layout, batch, fault.place);
     fault.table = features[fault.feature].table;
     fault.value = batch.ids[fault.place];
-    fault.limit = layout.tables[fault.table].rows;
+    const Table& table = layout.tables[fault.table];
+    fault.limit = table.pruned() ? table.map.ids : table.rows;
   }
   return fault;
 }

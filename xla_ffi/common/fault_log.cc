@@ -32,6 +32,10 @@ std::string Describe(const Fault& f) {
         return Text("id ", f.value, " at position 0 marks a SparseGrad that overflowed its ",
                     "capacity or held bad ids when it was compacted");
       }
+      if (f.value >= 0 && f.value < f.limit) {
+        return Text("tables[", f.table, "].index: expected -1 or a kept row for id ", f.value,
+                    ", got a row out of range");
+      }
       return Text("bags.ids: feature ", f.feature, " has id ", f.value, " at position ", f.place,
                   "; expected -1 (padding) or an id in [0, ", f.limit, ") for table ", f.table,
                   ". Pass skip_bad_ids=True to treat such ids as padding");
@@ -41,6 +45,11 @@ std::string Describe(const Fault& f) {
     case FaultKind::kOverflow:
       return Text("capacity: the gradient of table ", f.table, " touches ", f.place,
                   " distinct rows, more than its capacity; raise the capacity");
+    case FaultKind::kUnquantizable:
+      return Text(
+          "row ", f.place, " cannot be quantized: expected finite values whose scale and bias ",
+          "fit the format (65504 at most where those are float16), got a NaN, an infinity or ",
+          "larger values");
     case FaultKind::kGradient:
       return Text("the gradient of row ", f.place, " of table ", f.table,
                   " is NaN, infinite or too large to square; no such row was written");

@@ -69,10 +69,11 @@ struct Float16 {
   }
 };
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16 };
+// quantized.h has the codecs from kInt8 on. Only tables take those formats.
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kInt2, kFloat8 };
 using FloatCodecs = TypeList<Float32, BFloat16, Float16>;
 
-// Returns fn(codec).
+// Returns fn(codec), for a float format.
 template <class Fn>
 TBE_INLINE auto VisitFormat(Format format, Fn&& fn) {
   return Visit(FloatCodecs{}, static_cast<int>(format), fn);

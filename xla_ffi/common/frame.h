@@ -10,7 +10,7 @@
 
 namespace tbe {
 
-enum class Dtype { kInt32, kInt64, kFloat32, kBFloat16, kFloat16, kOther };
+enum class Dtype { kInt32, kInt64, kFloat32, kBFloat16, kFloat16, kUint8, kOther };
 
 struct Buffer {
   void* data;

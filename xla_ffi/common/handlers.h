@@ -21,6 +21,7 @@ inline Buffer ToBuffer(ffi::AnyBuffer buffer) {
                       : type == ffi::F32  ? Dtype::kFloat32
                       : type == ffi::BF16 ? Dtype::kBFloat16
                       : type == ffi::F16  ? Dtype::kFloat16
+                      : type == ffi::U8   ? Dtype::kUint8
                                           : Dtype::kOther;
   return {buffer.untyped_data(), dtype, {buffer.dimensions().begin(), buffer.dimensions().size()}};
 }

@@ -41,6 +41,8 @@ template <int N>
 using Words = Vector<uint32_t, N>;
 template <int N>
 using Halves = Vector<uint16_t, N>;
+template <int N>
+using Bytes = Vector<uint8_t, N>;
 
 // Reads a T from any address.
 template <class T>
@@ -108,6 +110,11 @@ TBE_INLINE Words<N> Widen(Halves<N> x) {
   return Convert<uint32_t, N>(x);
 }
 
+template <int N>
+TBE_INLINE Words<N> WidenBytes(Bytes<N> x) {
+  return Convert<uint32_t, N>(x);
+}
+
 // Every lane of `x` must be under 2^16.
 template <int N>
 TBE_INLINE Halves<N> Narrow(Words<N> x) {
@@ -122,14 +129,21 @@ TBE_INLINE Words<N> Iota() {
   return Read<Words<N>>(lanes);
 }
 
-template <class F>
-TBE_INLINE float SumLanes(F x) {
+// Combines all lanes with fn(a, b), half against half.
+template <class F, class Fn>
+TBE_INLINE float FoldLanes(F x, Fn&& fn) {
   if constexpr (sizeof(F) == sizeof(float)) {
     return x;
   } else {
     using Half = Floats<sizeof(F) / 8>;
-    return SumLanes(Read<Half>(&x) + Read<Half>(reinterpret_cast<char*>(&x) + sizeof(Half)));
+    return FoldLanes(fn(Read<Half>(&x), Read<Half>(reinterpret_cast<char*>(&x) + sizeof(Half))),
+                     fn);
   }
+}
+
+template <class F>
+TBE_INLINE float SumLanes(F x) {
+  return FoldLanes(x, [](auto a, auto b) TBE_LAMBDA { return a + b; });
 }
 
 template <class F>
@@ -184,7 +198,11 @@ template <> TBE_INLINE Halves<4> FloatToHalf<4>(Floats<4> x) { return vreinterpr
 #elif defined(__SSE2__)
 template <> TBE_INLINE Floats<4> Sqrt(Floats<4> x) { return _mm_sqrt_ps(x); }
 template <> TBE_INLINE Words<4> Widen<4>(Halves<4> h) { return Words<4>(_mm_unpacklo_epi16(_mm_cvtsi64_si128(BitCast<int64_t>(h)), __m128i{})); }
-#if defined(__AVX2__)
+#if !defined(__AVX2__)
+template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(BitCast<int32_t>(b)), __m128i{}), __m128i{})); }
+#else
+template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(BitCast<int32_t>(b)))); }
+template <> TBE_INLINE Words<8> WidenBytes<8>(Bytes<8> b) { return Words<8>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(b)))); }
 template <> TBE_INLINE Floats<8> Sqrt(Floats<8> x) { return _mm256_sqrt_ps(x); }
 template <> TBE_INLINE Words<8> Widen<8>(Halves<8> h) { return Words<8>(_mm256_cvtepu16_epi32(__m128i(h))); }
 template <> TBE_INLINE Halves<8> Narrow<8>(Words<8> x) { return Halves<8>(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1))); }
@@ -198,6 +216,7 @@ template <> TBE_INLINE Halves<8> FloatToHalf<8>(Floats<8> x) { return Halves<8>(
 #if defined(__AVX512F__)  // The maskz forms avoid GCC 12's false "uninitialized" warnings.
 template <> TBE_INLINE Floats<16> Sqrt(Floats<16> x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
 template <> TBE_INLINE Words<16> Widen<16>(Halves<16> h) { return Words<16>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
+template <> TBE_INLINE Words<16> WidenBytes<16>(Bytes<16> b) { return Words<16>(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(b))); }
 template <> TBE_INLINE Floats<16> HalfToFloat<16>(Halves<16> h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 template <> TBE_INLINE Halves<16> FloatToHalf<16>(Floats<16> x) { return Halves<16>(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
 #endif

@@ -6,6 +6,7 @@
 
 #include "xla_ffi/common/formats.h"
 #include "xla_ffi/common/optimizers.h"
+#include "xla_ffi/common/quantized.h"
 
 namespace tbe {
 
@@ -14,21 +15,50 @@ inline constexpr int64_t kMaxDim = 1 << 20;
 inline constexpr int64_t kMaxCount = INT32_MAX - 1;  // Of a table's rows, and a call's ids or bags.
 inline constexpr int64_t kPaddingId = -1;
 
+// A pruned table's map from ids to kept rows.
+struct IdMap {
+  enum class Kind : int32_t { kNone, kArray, kHash };
+  Kind kind;
+  uint32_t slot_mask;    // Of a hash map, whose size is a power of 2.
+  int64_t ids;           // The size of the id space.
+  const int32_t* words;  // A row for each id; or slots of (low bits, high bits, row).
+
+  // The row stored for an id in [0, ids), unchecked, or -1.
+  TBE_INLINE int64_t operator[](int64_t id) const {
+    if (kind == Kind::kArray) return words[id];
+    const auto first = static_cast<uint32_t>(Mix(0, id));
+    for (uint32_t probe = 0; probe <= slot_mask; ++probe) {
+      const int32_t* const slot = words + 3 * int64_t{(first + probe) & slot_mask};
+      if (slot[2] == -1 || (slot[0] == static_cast<int32_t>(id) && slot[1] == id >> 32))
+        return slot[2];
+    }
+    return -1;
+  }
+};
+
 struct Table {
+  // What Find gives for an id that was pruned, and for any other that has no row.
+  static constexpr int64_t kRemoved = -1, kOutside = -2;
+
   char* data;  // Null if the call needs only the shape.
   int64_t rows;
   int64_t row_bytes;
   int32_t dim;
   Format format;
+  IdMap map;  // Only calls that use Find are given one.
+
+  TBE_INLINE bool pruned() const { return map.kind != IdMap::Kind::kNone; }
+  TBE_INLINE int64_t Find(int64_t id) const {
+    if (!pruned()) return Holds(id) ? id : kOutside;
+    if (id < 0 || id >= map.ids) return kOutside;
+    const int64_t row = map[id];
+    return Holds(row) || row == kRemoved ? row : kOutside;
+  }
 
   TBE_INLINE bool Holds(int64_t id) const {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows);
   }
   TBE_INLINE char* Row(int64_t id) const { return data + id * row_bytes; }
-  // For an id that may be out of range. The result is usable only if it was not.
-  TBE_INLINE const char* UncheckedRow(uint64_t id) const {
-    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + id * row_bytes);
-  }
 };
 
 // An array of int32 or int64.

@@ -32,6 +32,33 @@ FaultKey RunPieces(const Call& call, const Threads& threads, Kernel&& kernel) {
   return fault.key();
 }
 
+void Pool(const Piece& piece, const Strip& strip, Values out) {
+  const Kernels& kernels = ActiveKernels();
+  const Batch& batch = *piece.batch;
+  const Format format = piece.table->format;
+  if (batch.pooling != Pooling::kMax) return kernels.select_pool(format, strip.dim)(strip, out);
+  kernels.pool_max(
+      strip, format, out,
+      batch.winners ? batch.winners + piece.feature->ValueIndex(piece.begin) : nullptr);
+}
+
+bool FitsKernels(const Table& table) {
+  return !IsQuantized(table.format) || VisitQuantized(table.format, [&]<class Codec>(Codec) {
+    return table.dim >= 4 && table.dim * Codec::kBits % 8 == 0;
+  });
+}
+
+// Pools a quantized table's padding along with its columns, then drops it.
+void PoolPadded(const Piece& piece, const Strip& strip, Values out) {
+  Strip padded = strip;
+  padded.dim = (strip.dim + 3) / 4 * 4;
+  const Array<float> rows(strip.units * padded.dim);
+  Pool(piece, padded, {reinterpret_cast<char*>(&rows[0]), padded.dim, Format::kFloat32});
+  const Table block{out.data,  strip.units, out.stride * ElementBytes(out.format),
+                    strip.dim, out.format,  {}};
+  ActiveKernels().convert_rows(&rows[0], padded.dim, block);
+}
+
 }  // namespace
 
 FaultKey Execute(const LookupCall& call, const Threads& threads) {
@@ -47,13 +74,8 @@ FaultKey Execute(const LookupCall& call, const Threads& threads) {
     const int64_t used = call.features[0].ValueIndex(batch.offsets[batch.bags]);
     Zero(batch.values + used * element_bytes, (batch.value_count - used) * element_bytes, threads);
   }
-  const Kernels& kernels = ActiveKernels();
   return RunPieces(call, threads, [&](const Piece& piece, const Strip& strip, Values out) {
-    const Format format = piece.table->format;
-    if (batch.pooling != Pooling::kMax) return kernels.select_pool(format, strip.dim)(strip, out);
-    kernels.pool_max(
-        strip, format, out,
-        batch.winners ? batch.winners + piece.feature->ValueIndex(piece.begin) : nullptr);
+    (FitsKernels(*piece.table) ? Pool : PoolPadded)(piece, strip, out);
   });
 }
 

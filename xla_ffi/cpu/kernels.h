@@ -64,6 +64,7 @@ using PoolFn = void (*)(const Strip& strip, Values out);
 
 struct Kernels {
   const char* name;
+  // For the two that pool, a quantized dim must be at least 4, and fill its last byte.
   // Writes each unit's weighted and scaled sum.
   PoolFn (*select_pool)(Format rows, int dim);
   // Writes each unit's maximum and, unless `winners` is null, their places, laid out like `out`.
@@ -75,7 +76,13 @@ struct Kernels {
                       float* out);
   UpdateFn (*select_update)(Format table, int optimizer);
   void (*store_rows)(const Table& table, RowGradients gradients);
+  // Fills a float table from rows that are `stride` floats apart.
+  void (*convert_rows)(const float* rows, int64_t stride, const Table& table);
   double (*squares)(RowGradients gradients, int dim);
+  // Returns the first of rows [begin, end) that the format cannot hold, or -1. `codes` is room
+  // for dim + kMostCodesPerWord.
+  int64_t (*quantize)(const Table& from, const Table& to, int64_t begin, int64_t end,
+                      bool half_scales, uint16_t* codes);
 };
 
 // The best set that this CPU runs, or the one named by the JAX_TBE_ISA environment variable.

@@ -12,5 +12,7 @@ FaultKey Execute(const DenseGradCall& call, const Threads& threads);
 FaultKey Execute(const NormCall& call, const Threads& threads);
 FaultKey Execute(const CompactCall& call, const Threads& threads);
 FaultKey Execute(const UpdateCall& call, const Threads& threads);
+FaultKey Execute(const QuantizeCall& call, const Threads& threads);
+FaultKey Execute(const FindRowsCall& call, const Threads& threads);
 
 }  // namespace tbe::cpu

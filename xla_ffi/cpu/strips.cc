@@ -49,19 +49,21 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
     const int64_t begin = batch.UnitStart(piece.begin + u),
                   end = batch.UnitStart(piece.begin + u + 1);
     bool bad = false;
+    int64_t removed = 0;
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t id = batch.ids[i];
-      out.rows[count] = table.UncheckedRow(id);
+      const int64_t id = batch.ids[i], row = table.Find(id);
+      out.rows[count] = table.Row(Max<int64_t>(row, 0));
       out.weights[count] = batch.Weight(i);
       out.places[count] = static_cast<int32_t>(i - begin);
-      count += table.Holds(id);
-      if (!table.Holds(id) & batch.Rejects(id)) [[unlikely]] {
+      count += row >= 0;
+      removed += row == Table::kRemoved;
+      if ((row == Table::kOutside) & batch.Rejects(id)) [[unlikely]] {
         fault = Min(fault, piece.BadId(i));
         bad = true;
       }
     }
     out.bounds[u + 1] = count;
-    out.scales[u] = bad ? NotANumber() : batch.Scale(count - out.bounds[u]);
+    out.scales[u] = bad ? NotANumber() : batch.Scale(count - out.bounds[u] + removed);
   }
   return fault;
 }
@@ -82,7 +84,8 @@ Strip StripStorage::Finish(int64_t units, int dim) const {
 }
 
 PieceStrip::PieceStrip(const Piece& piece) : storage(piece.id_count(), piece.end - piece.begin) {
-  const bool all = (piece.batch->ids.wide ? ListAll<int64_t> : ListAll<int32_t>)(piece, storage);
+  const bool all = !piece.table->pruned() &&
+                   (piece.batch->ids.wide ? ListAll<int64_t> : ListAll<int32_t>)(piece, storage);
   if (all) {
     ListUnits(piece, storage);
   } else {

@@ -72,19 +72,25 @@ TBE_INLINE auto WithVectors(int vectors, Fn&& fn) {
 
 // Returns fn(Int<N>, Int<K>) for blocks of K vectors of N lanes that cover `dim` columns in the
 // fewest passes. dim is at least N, and more than (K - 1) * N.
-template <class Fn>
+// Quantized rows are at least 4 wide, and leave more registers free for decoding.
+template <bool kQuantized, class Fn>
 TBE_INLINE auto WithBlock(int dim, Fn&& fn) {
-  if (dim < 4) return WithVectors<1, 1, 2, 3>(dim, fn);
+  if constexpr (!kQuantized) {
+    if (dim < 4) return WithVectors<1, 1, 2, 3>(dim, fn);
+  }
   if constexpr (kLanes == 8) {
     if (dim < kLanes) return WithVectors<4, 1, 2>((dim + 3) / 4, fn);
   } else if constexpr (kLanes == 16) {
     if (dim < kLanes) return WithVectors<4, 1, 2, 3, 4>((dim + 3) / 4, fn);
   }
   const int vectors = (dim + kLanes - 1) / kLanes;
-  const int most = vectors % 16 == 0 ? 16 : 13;
-  const int passes = (vectors + most - 1) / most;
-  return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16>(
-      (vectors + passes - 1) / passes, fn);
+  const int most = kQuantized ? 8 : vectors % 16 == 0 ? 16 : 13;
+  const int passes = (vectors + most - 1) / most, each = (vectors + passes - 1) / passes;
+  if constexpr (kQuantized) {
+    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8>(each, fn);
+  } else {
+    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16>(each, fn);
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "xla_ffi/cpu/kernels.h"
 
 #include "xla_ffi/cpu/simd/pool.h"
+#include "xla_ffi/cpu/simd/quantize.h"
 #include "xla_ffi/cpu/simd/update.h"
 
 namespace tbe::cpu {
@@ -16,7 +17,9 @@ extern constinit const Kernels TBE_KERNELS = {
     .sum_winners = SumWinners,
     .select_update = SelectUpdate,
     .store_rows = StoreRows,
+    .convert_rows = ConvertRows,
     .squares = Squares,
+    .quantize = Quantize,
 };
 
 }  // namespace tbe::cpu

@@ -3,6 +3,7 @@
 
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/simd/columns.h"
+#include "xla_ffi/cpu/simd/rows.h"
 
 namespace tbe::cpu {
 namespace {
@@ -12,10 +13,10 @@ namespace {
 // one before it and computes the same values again, so there is no slow tail.
 template <class Codec, int N, int K>
 void Pool(const Strip& shared, Values out) {
-  constexpr int kElementBytes = sizeof(typename Codec::Stored);
   const Strip strip = shared;
+  const int64_t header = HeaderOffset<Codec>(strip.dim);
   const int64_t last_block = Max(strip.dim - N * K, 0), last_vector = Min(strip.dim, N * K) - N;
-  const char* const* const ahead = strip.rows + PrefetchDistance(strip.dim * kElementBytes);
+  const char* const* const ahead = strip.rows + PrefetchDistance(RowBytes<Codec>(strip.dim));
   const int64_t out_bytes = ElementBytes(out.format);
   const bool stream =
       out.bypass_cache && out.format == Format::kFloat32 &&
@@ -30,13 +31,22 @@ void Pool(const Strip& shared, Values out) {
         for (int k = 0; k < K; ++k) fn(sums[k], k < K - 1 ? k * N : last_vector);
       };
       each([](Floats<N>& sum, int64_t) TBE_LAMBDA { sum = Floats<N>{}; });
+      const int64_t skip = ColumnByte<Codec>(start);
+      float bias = 0.0f;  // The same for every column, so it is added once at the end.
       for (int64_t i = begin; i < end; ++i) {
-        PrefetchFixed<N * K * kElementBytes>(ahead[i] + start * kElementBytes);
-        const char* const row = strip.rows[i] + start * kElementBytes;
-        const float weight = strip.weights[i];
-        each([&](Floats<N>& sum, int64_t at)
-                 TBE_LAMBDA { sum += weight * Load<Codec, N>(row, at); });
+        PrefetchFixed<ColumnByte<Codec>(N * K)>(ahead[i] + skip);
+        if constexpr (Quantized<Codec>)
+          __builtin_prefetch(ahead[i] + header + 4 * Codec::kHeaderWords - 1);
+        const Affine affine = OpenRow<Codec>(strip.rows[i], header);
+        const char* const row = strip.rows[i] + skip;
+        const float weight = strip.weights[i] * affine.scale;
+        if constexpr (Quantized<Codec>) bias += strip.weights[i] * affine.bias;
+        each([&](Floats<N>& sum, int64_t at) TBE_LAMBDA {
+          sum += weight * LoadUnscaled<Codec, N>(row + ColumnByte<Codec>(at));
+        });
       }
+      if constexpr (Quantized<Codec>)
+        each([&](Floats<N>& sum, int64_t) TBE_LAMBDA { sum += bias; });
       const float scale = strip.scales[unit];
       char* const block = out.data + start * out_bytes;
       if constexpr (kCanStream<N>) {
@@ -55,15 +65,15 @@ void Pool(const Strip& shared, Values out) {
 }
 
 PoolFn SelectPool(Format rows, int dim) {
-  return VisitFormat(rows, [&]<class Codec>(Codec) {
-    return WithBlock(dim, [](auto n, auto k) -> PoolFn { return Pool<Codec, n, k>; });
+  return VisitRowFormat(rows, [&]<class Codec>(Codec) {
+    return WithBlock<Quantized<Codec>>(dim,
+                                       [](auto n, auto k) -> PoolFn { return Pool<Codec, n, k>; });
   });
 }
 
 template <class Codec, int N, int K>
 void Maximum(const Strip strip, Values out, int32_t* winners) {
-  constexpr int kElementBytes = sizeof(typename Codec::Stored);
-  const char* const* const ahead = strip.rows + PrefetchDistance(strip.dim * kElementBytes);
+  const char* const* const ahead = strip.rows + PrefetchDistance(RowBytes<Codec>(strip.dim));
   for (int64_t unit = 0; unit < strip.units; ++unit) {
     const int64_t begin = strip.bounds[unit], end = strip.bounds[unit + 1];
     for (int column = 0; column < strip.dim; column += N * K) {
@@ -74,14 +84,14 @@ void Maximum(const Strip strip, Values out, int32_t* winners) {
         for (int k = 0; k < K; ++k) fn(best[k], places[k], Min(column + k * N, strip.dim - N));
       };
       each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
-        top = begin < end ? Load<Codec, N>(strip.rows[begin], at) : Floats<N>{};
+        top = begin < end ? LoadScaled<Codec, N>(strip.rows[begin], strip.dim, at) : Floats<N>{};
         place = Splat<Ints<N>>(begin < end ? strip.Place(unit, begin) : -1);
       });
       for (int64_t i = begin; i < end; ++i) {
-        PrefetchFixed<N * K * kElementBytes>(ahead[i] + column * kElementBytes);
+        PrefetchFixed<ColumnByte<Codec>(N * K)>(ahead[i] + ColumnByte<Codec>(column));
         const auto here = Splat<Ints<N>>(strip.Place(unit, i));
         each([&](Floats<N>& top, Ints<N>& place, int at) TBE_LAMBDA {
-          const Floats<N> x = Load<Codec, N>(strip.rows[i], at);
+          const Floats<N> x = LoadScaled<Codec, N>(strip.rows[i], strip.dim, at);
           const auto wins = Beats(x, top);
           top = wins ? x : top;
           place = wins ? here : place;
@@ -99,10 +109,10 @@ void Maximum(const Strip strip, Values out, int32_t* winners) {
 }
 
 void PoolMax(const Strip& strip, Format rows, Values out, int32_t* winners) {
-  VisitFormat(rows, [&]<class Codec>(Codec) {
+  VisitRowFormat(rows, [&]<class Codec>(Codec) {
     if (strip.dim > 2 * kLanes) return Maximum<Codec, kLanes, 4>(strip, out, winners);
     if (strip.dim >= 4) return Maximum<Codec, 4, 2>(strip, out, winners);
-    Maximum<Codec, 1, 1>(strip, out, winners);
+    if constexpr (!Quantized<Codec>) Maximum<Codec, 1, 1>(strip, out, winners);
   });
 }
 

@@ -18,18 +18,25 @@ double Squares(RowGradients gradients, int dim) {
   return squares;
 }
 
-void StoreRows(const Table& table, RowGradients gradients) {
-  const int dim = table.dim;
-  const int64_t distance = PrefetchDistance(table.row_bytes);
-  VisitFormat(table.format, [&]<class Codec>(Codec) {
-    for (int64_t i = 0; i < gradients.count; ++i) {
-      Prefetch<true>(table.Row(gradients.rows[i + distance]), table.row_bytes);
-      char* const row = table.Row(gradients.rows[i]);
-      EachSlice(dim, [&](auto n, int column) TBE_LAMBDA {
-        Store<Codec, n>(row, column, Read<Floats<n>>(gradients.values + i * dim + column));
-      });
-    }
+TBE_INLINE void StoreRow(const Table& table, int64_t row, const float* values) {
+  char* const out = table.Row(row);
+  VisitFormat(table.format, [&]<class Codec>(Codec) TBE_LAMBDA {
+    EachSlice(table.dim, [&](auto n, int column) TBE_LAMBDA {
+      Store<Codec, n>(out, column, Read<Floats<n>>(values + column));
+    });
   });
+}
+
+void StoreRows(const Table& table, RowGradients gradients) {
+  const int64_t distance = PrefetchDistance(table.row_bytes);
+  for (int64_t i = 0; i < gradients.count; ++i) {
+    Prefetch<true>(table.Row(gradients.rows[i + distance]), table.row_bytes);
+    StoreRow(table, gradients.rows[i], gradients.values + i * table.dim);
+  }
+}
+
+void ConvertRows(const float* rows, int64_t stride, const Table& table) {
+  for (int64_t i = 0; i < table.rows; ++i) StoreRow(table, i, rows + i * stride);
 }
 
 // The `Row` of optimizers.h.

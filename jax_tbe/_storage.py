@@ -1,0 +1,41 @@
+"""Any table that `lookup` takes, as the kernels see it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jax_tbe import _checks
+from jax_tbe._checks import AnyArray
+from jax_tbe._pruned import PrunedTable
+from jax_tbe._quantized import FORMATS, QuantizedTable
+
+AnyTable: TypeAlias = AnyArray | QuantizedTable | PrunedTable
+
+
+class Storage(NamedTuple):
+    """The static facts that a table's arrays do not show."""
+
+    format: int = 0  # A RowFormat's number, or 0 for floats.
+    index: int = 0  # None, an array or a hash map.
+    num_ids: int = 0  # If there is an index.
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, int]  # Of the kept rows.
+    storage: Storage
+    arrays: tuple[Any, ...]  # The rows, then any index.
+
+
+def stored(name: str, table: Any) -> Stored:
+    if isinstance(table, PrunedTable) and not isinstance(table.rows, PrunedTable):
+        table.validate()
+        shape, storage, arrays = stored(f"{name}.rows", table.rows)
+        storage = Storage(storage.format, 1 + table.hashed, table.num_ids)
+        return Stored(shape, storage, (*arrays, table.index))
+    if isinstance(table, QuantizedTable):
+        table.validate()
+        return Stored(table.shape, Storage(FORMATS[table.format].number), (table.data,))
+    return Stored(_checks.table_shape(name, table), Storage(), (table,))
+
+
+def all_stored(tables: Sequence[AnyTable]) -> list[Stored]:
+    return [stored(f"tables[{t}]", table) for t, table in enumerate(_checks.table_list(tables))]

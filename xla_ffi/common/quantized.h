@@ -1,0 +1,150 @@
+// Quantized row formats. A row is its codes, lowest bits first and zero-padded to a multiple of
+// 4 bytes, then a header of one or two 32-bit words. docs/serving.md has the formulas.
+#pragma once
+
+#include "xla_ffi/common/formats.h"
+
+namespace tbe {
+
+// An element is scale * Value(code) + bias.
+struct Affine {
+  float scale, bias;
+};
+
+struct Header {
+  uint32_t words[2];
+};
+
+// How one row is encoded: its header, and code = Code((x - offset) * factor).
+struct Fitted {
+  Header header;
+  float offset, factor;
+};
+
+// Each codec has kBits, kHeaderWords, and:
+//   Open(header)                  the row's Affine;
+//   Value(codes), Code(x)         a code's value, and the nearest code to x;
+//   Fit(low, high, half_scales)   the encoding of a row with this range. If the format cannot hold
+//                                 it, or the range is NaN, the header opens to a NaN or an
+//                                 infinity.
+template <int kCodeBits>
+struct Integers {
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kHeaderWords = kBits == 8 ? 2 : 1;
+  static constexpr float kTop = (1 << kBits) - 1;
+
+  static TBE_INLINE Affine Open(Header header) {
+    if constexpr (kBits == 8) {
+      return BitCast<Affine>(header);
+    } else {
+      return {HalfToFloat<1>(static_cast<uint16_t>(header.words[0])),
+              HalfToFloat<1>(static_cast<uint16_t>(header.words[0] >> 16))};
+    }
+  }
+
+  template <int N>
+  static TBE_INLINE Floats<N> Value(Words<N> codes) {
+    return Convert<float, N>(BitCast<Ints<N>>(codes));
+  }
+
+  // Adding 2^23 rounds to an integer, ties to even, and leaves it in the low bits.
+  template <int N>
+  static TBE_INLINE Words<N> Code(Floats<N> x) {
+    const Floats<N> clamped = Min(Max(Floats<N>{}, x), Splat<Floats<N>>(kTop));
+    return BitCast<Words<N>>(clamped + 0x1p23f) & 0xffu;
+  }
+
+  static TBE_INLINE Fitted Fit(float low, float high, bool half_scales) {
+    const auto halved = [](float x) TBE_LAMBDA { return HalfToFloat<1>(FloatToHalf<1>(x)); };
+    if constexpr (kBits == 8) {
+      const float range = high - low;
+      const Affine exact{range / kTop, low};
+      const Affine stored = half_scales ? Affine{halved(exact.scale), halved(exact.bias)} : exact;
+      return {BitCast<Header>(stored), low, kTop / (range + 1e-8f)};
+    } else {
+      const float bias = halved(low), step = halved((high - bias) / kTop);
+      const float scale = step == 0.0f ? 1.0f : step;
+      return {
+          {{FloatToHalf<1>(scale) | uint32_t{FloatToHalf<1>(bias)} << 16, 0}}, bias, 1.0f / scale};
+    }
+  }
+};
+
+// e4m3fn. A code's bits, moved into a float16's, give its value over 256.
+struct Float8 {
+  static constexpr int kBits = 8;
+  static constexpr int kHeaderWords = 1;
+  static constexpr float kTop = 448.0f;
+
+  static TBE_INLINE Affine Open(Header header) {
+    return {BitCast<float>(header.words[0]) * 256.0f, 0.0f};
+  }
+
+  template <int N>
+  static TBE_INLINE Floats<N> Value(Words<N> codes) {
+    return HalfToFloat<N>(Narrow<N>((codes + (codes & 0x80u)) << 7));
+  }
+
+  template <int N>
+  static TBE_INLINE Words<N> Code(Floats<N> x) {
+    using W = Words<N>;
+    const Floats<N> size = Min(Splat<Floats<N>>(kTop), Abs(x));
+    const W bits = BitCast<W>(size);
+    // The last place of 2^14 is 2^-9, the step between subnormal codes.
+    const W subnormal = BitCast<W>(size + 0x1p14f) & 0xffu;
+    const W normal = (bits - (120u << 23) + 0x7ffffu + ((bits >> 20) & 1u)) >> 20;
+    return (size < 0x1p-6f ? subnormal : normal) | ((BitCast<W>(x) >> 24) & 0x80u);
+  }
+
+  static TBE_INLINE Fitted Fit(float low, float high, bool) {
+    const float scale = Max(Max(-low, high) / kTop, 0x1p-126f);
+    return {{{BitCast<uint32_t>(scale), 0}}, 0.0f, 1.0f / scale};
+  }
+};
+
+// In the order of Format.
+using QuantizedCodecs = TypeList<Integers<8>, Integers<4>, Integers<2>, Float8>;
+inline constexpr int kFirstQuantized = FloatCodecs::kSize;
+inline constexpr int kMostCodesPerWord = 16;
+
+template <class Codec>
+concept Quantized = requires { Codec::kHeaderWords; };
+
+TBE_INLINE bool IsQuantized(Format format) { return static_cast<int>(format) >= kFirstQuantized; }
+
+template <class Fn>
+TBE_INLINE auto VisitQuantized(Format format, Fn&& fn) {
+  return Visit(QuantizedCodecs{}, static_cast<int>(format) - kFirstQuantized, fn);
+}
+
+// Returns fn(codec) for a table's format, float or quantized.
+template <class Fn>
+TBE_INLINE auto VisitRowFormat(Format format, Fn&& fn) {
+  return IsQuantized(format) ? VisitQuantized(format, fn) : VisitFormat(format, fn);
+}
+
+template <class Codec>
+TBE_INLINE constexpr int CodeWords(int dim) {
+  return (dim * Codec::kBits + 31) / 32;
+}
+
+template <class Codec>
+TBE_INLINE constexpr int RowBytes(int dim) {
+  if constexpr (Quantized<Codec>) {
+    return 4 * (CodeWords<Codec>(dim) + Codec::kHeaderWords);
+  } else {
+    return dim * sizeof(typename Codec::Stored);
+  }
+}
+
+// Fits a row, and returns false if it cannot be held. The row then reads as NaN.
+template <class Codec>
+TBE_INLINE bool FitRow(float low, float high, bool finite, bool half_scales, Fitted& fitted) {
+  fitted = Codec::Fit(low, high, half_scales);
+  const Affine affine = Codec::Open(fitted.header);
+  if (finite && IsFinite(affine.scale) && IsFinite(affine.bias)) return true;
+  fitted.header = {{~0u, ~0u}};
+  return false;
+}
+
+}  // namespace tbe
