@@ -22,9 +22,9 @@ class Machine:
     versions: dict[str, str]
 
 
-def measure() -> Machine:
-    with harness.worker() as pool:
-        return pool.submit(_measure).result()
+def measure(kept: harness.Workers | None = None) -> Machine:
+    with harness.Workers() as fresh:
+        return (kept or fresh).of(harness.OURS).submit(_measure).result()
 
 
 def _cores() -> int:

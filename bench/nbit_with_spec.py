@@ -48,7 +48,7 @@ def main(_: list[str]) -> None:
             ids = "drawn uniformly, since rows / bag size is under 2"
         ids += "; a bag repeats ids" * (table.bag > table.rows)
         lines.append(f"table {t}: {table.rows} x {table.dim}, bags of {table.bag}, {ids}")
-    report = Report("\n".join(lines), serving.CONTENDERS)
+    report = Report("\n".join(lines), serving.CONTENDERS, keep_workers=True)
     tables = tuple(seeded.Table(precision, s.rows, s.dim, t) for t, s in enumerate(specs))
     batches = spec.requests(specs, batch, alpha, _WEIGHTED.value)
     case = serving.Serving(report.machine.platform, tables, batches, batch, pooling, output)

@@ -85,7 +85,7 @@ class Report:
         if self._workers:
             atexit.register(self._workers.close)
         self.rows: list[Row] = []
-        self.machine = found = machine.measure()
+        self.machine = found = machine.measure(self._workers)
         versions = ", ".join(
             f"{name} {version}" for name, version in sorted(found.versions.items())
         )

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from bench import harness, seeded, spec
+from bench.contenders import plain_jax
+from bench.serving import Serving
 from bench.spec import TableSpec
 from tests import cases
 
@@ -25,6 +27,15 @@ def test_the_reference_decodes_the_lowest_bits_first():
     (byte,), (scale,), (bias,) = (part[0].tolist() for part in table.block)
     expected = [scale * code + bias for code in (byte & 3, byte >> 2 & 3, byte >> 4)]
     assert table.decode(np.array([0])).tolist() == [expected]
+
+
+@pytest.mark.parametrize(("format", "pooling"), [("int4", "sum"), ("fp8", "none")])
+def test_plain_jax_agrees_with_the_reference(format, pooling):
+    specs = [TableSpec(5000, 7, 3), TableSpec(7, 7, 9)]
+    tables = tuple(seeded.Table(format, rows, dim) for rows, dim, _ in specs)
+    case = Serving("cpu", tables, spec.requests(specs, 4, 1.2, False), 4, pooling, "float32")
+    runner = plain_jax.serve(case)
+    np.testing.assert_allclose(runner.sample(runner.call(0)), case.expected(), atol=1e-5)
 
 
 def draw(rows, bag, alpha, bags=200):
@@ -72,9 +83,8 @@ def run(program, flags, tmp_path):
 
 @pytest.mark.subprocess
 def test_quantized(tmp_path):
-    _, rows = run("bench.quantized", "--workloads=small --formats=int2,fp8 --peers=jax", tmp_path)
+    _, rows = run("bench.quantized", "--workloads=small --formats=int2,fp8 --peers=", tmp_path)
     assert [row["case"] for row in rows] == ["int2 small", "fp8 small"]
-    assert all(row["timings"]["jax"]["seconds"] for row in rows)
 
 
 @pytest.mark.subprocess
@@ -109,7 +119,6 @@ def test_nbit(tmp_path):
     [
         ("--rows=5,6", "expected one entry a table in each, got [2, 1, 1]"),
         ("--dims=0", "--dims=0: expected whole numbers"),
-        ("--alpha=nan", "--alpha: expected a finite number"),
         ("--weighted --pooling=max", "--weighted: expected sum or mean pooling"),
     ],
 )

@@ -27,19 +27,19 @@ def features_of(workload: Workload | Serving, pooling: str) -> list[list[Feature
     split = [
         [b.feature(t, workload.batch) for t in range(workload.tables)] for b in workload.batches
     ]
-    width = max(len(feature.ids) for batch in split for feature in batch)
+    widths = np.max([[len(feature.ids) for feature in batch] for batch in split], axis=0)
 
-    def pad(values: np.ndarray, fill: int) -> jax.Array:
+    def pad(values: np.ndarray, width: int, fill: int) -> jax.Array:
         return jnp.asarray(np.pad(values, (0, width - len(values)), constant_values=fill))
 
     return [
         [
             Feature(
-                pad(ids, workload.rows),
-                pad(np.repeat(np.arange(workload.batch), np.diff(offsets)), workload.batch),
-                None if weights is None else pad(weights, 0),
+                pad(ids, width, workload.rows),
+                pad(np.repeat(np.arange(workload.batch), np.diff(offsets)), width, workload.batch),
+                None if weights is None else pad(weights, width, 0),
             )
-            for ids, offsets, weights in batch
+            for (ids, offsets, weights), width in zip(batch, widths, strict=True)
         ]
         for batch in split
     ]
