@@ -31,9 +31,9 @@ __global__ void FindBadOffsets(Scope scope) {
   });
 }
 
-__global__ void WriteStatus(Scope scope, void* status, Mailbox* mailbox) {
+__global__ void WriteStatus(Scope scope, Move move, void* status, Mailbox* mailbox) {
   if (ThreadNumber() != 0) return;
-  const Fault fault = Explain(*scope.fault, scope.layout);
+  const Fault fault = Explain(*scope.fault, scope.layout, move);
   *static_cast<Fault*>(status) = fault;
   if (fault.kind == FaultKind::kNone || !mailbox || mailbox->full) return;
   mailbox->fault = fault;
@@ -66,7 +66,7 @@ void CheckOffsets(const Device& device, const Call& call, const Scope& scope) {
 void Finish(const Device& device, const Call& call, const Scope& scope) {
   CollectFaults();
   Mailbox* const mailbox = call.record ? MailboxOf(device.ordinal()) : nullptr;
-  Launch(device, WriteStatus, {1}, scope, call.status, mailbox);
+  Launch(device, WriteStatus, {1}, scope, call.move, call.status, mailbox);
 }
 
 }  // namespace tbe::gpu

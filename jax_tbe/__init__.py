@@ -3,9 +3,12 @@
 from jax_tbe import io, optim
 from jax_tbe._bags import Bags
 from jax_tbe._faults import BadValueError, check
+from jax_tbe._jagged import jagged_to_padded, padded_to_jagged, select_features
 from jax_tbe._lookup import lookup
 from jax_tbe._pruned import PrunedTable, prune
 from jax_tbe._quantized import QuantizedTable
+from jax_tbe._reorder import reorder_batched_ad_indices, reorder_batched_ad_lengths
+from jax_tbe._requests import batch_requests
 from jax_tbe._serving import dequantize, quantize, update_rows
 from jax_tbe._sparse_grad import SparseGrad, clip_by_global_norm, global_norm
 from jax_tbe._sparse_vjp import sparse_vjp
@@ -16,15 +19,21 @@ __all__ = [
     "PrunedTable",
     "QuantizedTable",
     "SparseGrad",
+    "batch_requests",
     "check",
     "clip_by_global_norm",
     "dequantize",
     "global_norm",
     "io",
+    "jagged_to_padded",
     "lookup",
     "optim",
+    "padded_to_jagged",
     "prune",
     "quantize",
+    "reorder_batched_ad_indices",
+    "reorder_batched_ad_lengths",
+    "select_features",
     "sparse_vjp",
     "update_rows",
 ]

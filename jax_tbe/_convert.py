@@ -28,7 +28,9 @@ def as_integers(name: str, values: Any) -> AnyArray:
     return array
 
 
-def as_indices(name: str, values: Any, used: int | None = None) -> AnyArray:
+def as_indices(
+    name: str, values: Any, used: int | None = None, hint: str = "No table has that many rows"
+) -> AnyArray:
     """int32, or int64 if the values come that wide and x64 is on.
 
     A host value that does not fit is an error, unless it lies past the first `used`.
@@ -48,7 +50,7 @@ def as_indices(name: str, values: Any, used: int | None = None) -> AnyArray:
         position = int(np.argmax((head < limits.min) | (head > limits.max)))
         raise ValueError(
             f"{name}: expected values that fit {dtype}, got {head[position]} at position "
-            f"{position}. No table has that many rows"
+            f"{position}. {hint}"
         )
     return narrowed
 

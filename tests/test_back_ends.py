@@ -23,7 +23,14 @@ def lower_everything(platform):
         grad, d_weights = pullback(output)
         updated = optimizer.apply(grad.compact(9), optimizer.init(tables), tables)
         served = tbe.update_rows(tbe.quantize(tables[0], "int4"), [0], tables[0][:1])
-        return served, updated, d_weights, grad.norm(), grad.to_dense()
+        return (
+            tbe.select_features(bags, [1]),
+            served,
+            updated,
+            d_weights,
+            grad.norm(),
+            grad.to_dense(),
+        )
 
     traced = jax.jit(everything).trace(case.arrays, case.bags)
     return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -251,4 +251,47 @@ FindRowsCall::FindRowsCall(Frame& frame) : Call(frame, Values::kNone) {
   rows = static_cast<int32_t*>(frame.Result("rows").Expect(Dtype::kInt32, {batches[0].capacity}));
 }
 
+MoveCall::MoveCall(Frame& frame) : Call(frame) {
+  const Buffer marks = frame.Operand("ruler"), segments = frame.Operand("segments");
+  move.ruler.name = frame.Flag("ruler") ? MoveFault::kRuler : MoveFault::kBatchOffsets;
+  move.ruler.least_end = frame.Integer("least end", 0, kMaxCount);
+  move.ruler.most_end = frame.Integer("most end", 0, kMaxCount);
+  move.ruler.most_step = frame.Integer("most step", 0, kMaxCount);
+  move.ruler.count = marks.size();
+  move.ruler.values = IndicesOf(marks, move.ruler.count);
+  move.segment_count = std::max<int64_t>(segments.size() / 3 - 1, 0);
+  move.segments =
+      static_cast<Segment*>(segments.Expect(Dtype::kInt32, {move.segment_count + 1, 3}));
+
+  const Buffer values = frame.Operand("values"), fills = frame.Operand("fills");
+  const Buffer out = frame.Result("output");
+  move.element_bytes = values.element_bytes;
+  Require(std::has_single_bit(static_cast<unsigned>(move.element_bytes)) &&
+              out.element_bytes == move.element_bytes &&
+              fills.element_bytes == move.element_bytes && fills.size() == 2 &&
+              !values.shape.empty() && !out.shape.empty() &&
+              std::ranges::equal(values.shape.subspan(1), out.shape.subspan(1)),
+          "values: expected the element size and row shape of the output, and two fills");
+  move.data = static_cast<char*>(values.data);
+  move.out = static_cast<char*>(out.data);
+  move.fills = static_cast<char*>(fills.data);
+  move.units = move.rows = values.shape[0];
+  move.out_units = move.out_rows = out.shape[0];
+  move.row_bytes = move.out_rows > 0 ? out.size() / move.out_rows * move.element_bytes : 0;
+
+  move.jagged = frame.Flag("jagged");
+  if (move.jagged) {
+    const Buffer offsets = frame.Operand("offsets"), out_offsets = frame.Operand("output offsets");
+    move.units = std::max<int64_t>(offsets.size() - 1, 0);
+    move.out_units = std::max<int64_t>(out_offsets.size() - 1, 0);
+    move.offsets = IndicesOf(offsets, move.units + 1);
+    move.out_offsets = IndicesOf(out_offsets, move.out_units + 1);
+    Require(move.offsets.wide == move.out_offsets.wide,
+            "output offsets: expected the offsets' dtype");
+    Require(move.segment_count > 0 || move.out_units == 0, "segments: expected some, got none");
+  }
+  Require(std::max({move.ruler.count, move.segment_count, move.units, move.out_units}) <= kMaxCount,
+          "expected at most ", kMaxCount, " rows, bags and segments");
+}
+
 }  // namespace tbe

@@ -14,6 +14,7 @@ struct Call {
   std::vector<Table> tables;
   std::vector<Batch> batches;
   std::vector<Feature> features;
+  Move move{};   // Empty except in a MoveCall.
   void* status;  // Room for a Fault.
   bool record;   // Whether a fault also goes to RecordFault. An eager call raises it instead.
 
@@ -97,7 +98,12 @@ struct FindRowsCall : Call {
   int32_t* rows;
 };
 
+struct MoveCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_move";
+  explicit MoveCall(Frame& frame);
+};
+
 using Calls = TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall,
-                       QuantizeCall, FindRowsCall>;
+                       QuantizeCall, FindRowsCall, MoveCall>;
 
 }  // namespace tbe

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "xla_ffi/common/layout.h"
+#include "xla_ffi/common/move.h"
 
 namespace tbe {
 
@@ -12,6 +13,7 @@ enum class FaultKind : int64_t {
   kId,
   kSetting,
   kOverflow,
+  kMove,
   kGradient,
   kUnquantizable
 };
@@ -27,6 +29,16 @@ TBE_INLINE FaultKey MakeFault(FaultKind kind, int64_t owner, int64_t place) {
          static_cast<uint32_t>(place);
 }
 
+TBE_INLINE FaultKey MakeFault(MoveFault what, int64_t place) {
+  return MakeFault(FaultKind::kMove, static_cast<int64_t>(what), place);
+}
+
+TBE_INLINE FaultKey CheckBag(const Move& move, int64_t segment, int64_t bag) {
+  int64_t place = 0;
+  const MoveFault what = move.CheckBag(segment, bag, place);
+  return what == MoveFault::kNone ? kNoFault : MakeFault(what, place);
+}
+
 TBE_INLINE FaultKind KindOf(FaultKey key) {
   return key == kNoFault ? FaultKind::kNone : static_cast<FaultKind>(key >> 56);
 }
@@ -39,8 +51,21 @@ struct Fault {
   int64_t feature, table, place, value, limit;
 };
 
+TBE_INLINE void ExplainMove(MoveFault what, const Move& move, Fault& fault) {
+  if (what == move.ruler.name) {
+    fault.value = move.ruler.values[fault.place];
+    fault.limit = move.ruler.most_end;
+  } else if (what == MoveFault::kOffsets) {
+    fault.value = move.offsets[fault.place];
+    fault.limit = move.rows;
+  } else if (what != MoveFault::kSegment) {
+    fault.value = move.out_offsets[fault.place];
+    fault.limit = move.out_rows;
+  }
+}
+
 // Looks up the details that a key leaves out.
-TBE_INLINE Fault Explain(FaultKey key, const Layout& layout) {
+TBE_INLINE Fault Explain(FaultKey key, const Layout& layout, const Move& move) {
   Fault fault{};
   fault.kind = KindOf(key);
   if (key == kNoFault) return fault;
@@ -48,6 +73,7 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout) {
   fault.place = key & 0xffffffff;
   if (fault.kind != FaultKind::kOffset && fault.kind != FaultKind::kId) {
     fault.table = owner;
+    if (fault.kind == FaultKind::kMove) ExplainMove(static_cast<MoveFault>(owner), move, fault);
     return fault;
   }
   const Batch& batch = layout.batches[owner];

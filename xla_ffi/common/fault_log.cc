@@ -12,6 +12,28 @@ namespace {
 std::mutex mutex;
 Fault waiting{};  // Guarded by mutex.
 
+std::string DescribeMove(const Fault& f) {
+  const std::string got = Text(", got ", f.value, " at position ", f.place);
+  switch (static_cast<MoveFault>(f.table)) {
+    case MoveFault::kBatchOffsets:
+      return Text(
+          "batch_offsets: expected values that start at 0, never fall, and end at num_ads = ",
+          f.limit, " (or below it, with max_batch_size)", got);
+    case MoveFault::kRuler:
+    case MoveFault::kOffsets:
+      return Text(
+          "offsets: expected values that start at 0, never fall, fit the width of any padded ",
+          "input, and stay within the jagged rows' length = ", f.limit, got);
+    case MoveFault::kOutOffsets:
+      return Text(
+          "reordered_offsets: expected the cumulative sum, from 0, of the reordered lengths", got);
+    case MoveFault::kSize:
+      return Text("capacity or size: expected at least ", f.value, ", got ", f.limit);
+    default:
+      return Text("segment ", f.place, " lies outside its arrays");
+  }
+}
+
 }  // namespace
 
 std::string Describe(const Fault& f) {
@@ -29,8 +51,9 @@ std::string Describe(const Fault& f) {
                   "len(ids) = ", f.limit);
     case FaultKind::kId:
       if (f.value == kSpoilt && f.place == 0) {
-        return Text("id ", f.value, " at position 0 marks a SparseGrad that overflowed its ",
-                    "capacity or held bad ids when it was compacted");
+        return Text(
+            "id ", f.value, " at position 0 marks the result of an earlier error: a reordering of ",
+            "inconsistent offsets, or a SparseGrad that overflowed or held bad ids when compacted");
       }
       if (f.value >= 0 && f.value < f.limit) {
         return Text("tables[", f.table, "].index: expected -1 or a kept row for id ", f.value,
@@ -45,6 +68,8 @@ std::string Describe(const Fault& f) {
     case FaultKind::kOverflow:
       return Text("capacity: the gradient of table ", f.table, " touches ", f.place,
                   " distinct rows, more than its capacity; raise the capacity");
+    case FaultKind::kMove:
+      return DescribeMove(f);
     case FaultKind::kUnquantizable:
       return Text(
           "row ", f.place, " cannot be quantized: expected finite values whose scale and bias ",

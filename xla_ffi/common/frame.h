@@ -16,6 +16,7 @@ struct Buffer {
   void* data;
   Dtype dtype;
   std::span<const int64_t> shape;
+  int element_bytes;  // 0 for types smaller than a byte.
   const char* name = "";
 
   int64_t size() const;

@@ -23,7 +23,10 @@ inline Buffer ToBuffer(ffi::AnyBuffer buffer) {
                       : type == ffi::F16  ? Dtype::kFloat16
                       : type == ffi::U8   ? Dtype::kUint8
                                           : Dtype::kOther;
-  return {buffer.untyped_data(), dtype, {buffer.dimensions().begin(), buffer.dimensions().size()}};
+  return {buffer.untyped_data(),
+          dtype,
+          {buffer.dimensions().begin(), buffer.dimensions().size()},
+          static_cast<int>(ffi::ByteWidth(type))};
 }
 
 inline Frame ToFrame(ffi::RemainingArgs args, ffi::RemainingRets rets,

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "xla_ffi/common/formats.h"
+#include "xla_ffi/common/indices.h"
 #include "xla_ffi/common/optimizers.h"
 #include "xla_ffi/common/quantized.h"
 
@@ -59,16 +60,6 @@ struct Table {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows);
   }
   TBE_INLINE char* Row(int64_t id) const { return data + id * row_bytes; }
-};
-
-// An array of int32 or int64.
-struct Indices {
-  const void* data;
-  bool wide;
-
-  TBE_INLINE int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
-  }
 };
 
 enum class Pooling : int32_t { kSum, kMean, kMax, kNone };
@@ -157,18 +148,6 @@ TBE_INLINE Step MakeStep(const Training& training, int table, const Settings* se
 }
 
 TBE_INLINE int32_t NextCount(int32_t count) { return count == INT32_MAX ? count : count + 1; }
-
-// The last i in [0, count) with key(i) <= target, for a key that never falls. 0 if there is none.
-template <class Key>
-TBE_INLINE int64_t LastAtMost(int64_t count, int64_t target, Key&& key) {
-  int64_t low = 0;
-  while (count > 1) {
-    const int64_t half = count / 2;
-    if (key(low + half) <= target) low += half;
-    count -= half;
-  }
-  return low;
-}
 
 // Which of a batch's features owns the id at `position`. The offsets must be valid.
 TBE_INLINE int64_t FeatureOfId(const Layout& layout, const Batch& batch, int64_t position) {

@@ -26,7 +26,7 @@ struct Platform {
   static void Run(const CallType& call, ffi::ThreadPool& pool) {
     const Threads threads(std::max<int64_t>(pool.num_threads(), 1),
                           [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
-    const Fault fault = Explain(Execute(call, threads), call.layout());
+    const Fault fault = Explain(Execute(call, threads), call.layout(), call.move);
     Write(call.status, fault);
     if (call.record) RecordFault(fault);
   }

@@ -14,5 +14,6 @@ FaultKey Execute(const CompactCall& call, const Threads& threads);
 FaultKey Execute(const UpdateCall& call, const Threads& threads);
 FaultKey Execute(const QuantizeCall& call, const Threads& threads);
 FaultKey Execute(const FindRowsCall& call, const Threads& threads);
+FaultKey Execute(const MoveCall& call, const Threads& threads);
 
 }  // namespace tbe::cpu

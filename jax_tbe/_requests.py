@@ -1,0 +1,117 @@
+"""From a list of ranking requests to one `Bags`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_tbe import _checks
+from jax_tbe._bags import Bags
+from jax_tbe._checks import MAX_COUNT, MAX_TABLES, describe
+from jax_tbe._convert import as_array, as_indices, as_weights
+
+
+def batch_requests(
+    requests: Sequence[Sequence[Any]],
+    request_features: Sequence[int] = (),
+    *,
+    weights: Sequence[Sequence[Any]] | None = None,
+    max_batch_size: int | None = None,
+    max_requests: int | None = None,
+    capacity: int | None = None,
+) -> Bags:
+    """Joins requests, each with many ads, into bags for `lookup`. It runs on the host.
+
+    Args:
+      requests: `requests[r][f]` is feature `f` of request `r`. A request-level feature is one
+        list of ids. An ad-level one has a bag for each ad: a list of lists, an `[ads, width]`
+        array padded with -1, or an `[ads]` array of one id each.
+      request_features: which features are request-level. At least one must be ad-level.
+      weights: nested like `requests`, or None. None for a feature stands for ones.
+      max_batch_size: pads each feature to this many ads, with empty bags.
+      max_requests: by default a request-level bag is repeated for each of its ads. Give this to
+        keep one bag a request instead, padded to this many, so that it is pooled only once.
+      capacity: pads the ids to this length.
+    """
+    if not isinstance(requests, list | tuple) or not requests:
+        raise ValueError(f"requests: expected a list of at least one, got {describe(requests)}")
+    features = len(requests[0]) if _checks.is_sequence(requests[0]) else 0
+    _checks.integer("len(requests[0])", features, 1, MAX_TABLES)
+    shared = {_checks.integer("request_features", f, 0, features - 1) for f in request_features}
+    if len(shared) == features:
+        raise ValueError("request_features: expected at least one ad-level feature left, got none")
+    _expect_length("weights", weights, len(requests))
+    parts = []
+    for r, request in enumerate(requests):
+        own_weights = None if weights is None else weights[r]
+        _expect_length(f"requests[{r}]", () if request is None else request, features)
+        _expect_length(f"weights[{r}]", own_weights, features)
+        row = [
+            _read(f"[{r}][{f}]", ids, None if own_weights is None else own_weights[f], f in shared)
+            for f, ids in enumerate(request)
+        ]
+        counts = sorted({len(part[0]) for f, part in enumerate(row) if f not in shared})
+        if len(counts) > 1:
+            raise ValueError(
+                f"requests[{r}]: expected one number of ads, got features with {counts}"
+            )
+        for f in shared if max_requests is None else ():
+            row[f] = [np.tile(array, counts[0]) for array in row[f]]
+        parts.append(row)
+
+    lengths, sizes = [], []
+    for f in range(features):
+        once = f in shared and max_requests is not None
+        name, size = ("max_requests", max_requests) if once else ("max_batch_size", max_batch_size)
+        own = np.concatenate([row[f][0] for row in parts])
+        sizes.append(len(own) if size is None else _checks.integer(name, size, len(own), MAX_COUNT))
+        lengths += [own, np.zeros(sizes[-1] - len(own), own.dtype)]
+
+    def joined(which: int) -> np.ndarray:
+        return np.concatenate([row[f][which] for f in range(features) for row in parts])
+
+    return Bags.from_lengths(
+        joined(1),
+        np.concatenate(lengths),
+        None if weights is None else joined(2),
+        batch_size=sizes,
+        capacity=capacity,
+    )
+
+
+def _expect_length(name: str, values: Any, length: int) -> None:
+    if values is not None and (not _checks.is_sequence(values) or len(values) != length):
+        raise ValueError(f"{name}: expected a sequence of length {length}, got {describe(values)}")
+
+
+def _flatten(name: str, bags: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(lengths, values)."""
+    if isinstance(bags, list | tuple) and all(map(_checks.is_sequence, bags)):
+        values = np.asarray(as_array(name, [value for bag in bags for value in bag]))
+        if values.ndim == 1:
+            return np.fromiter(map(len, bags), np.int32, len(bags)), values
+    elif (values := np.asarray(as_array(name, bags))).ndim in (1, 2):
+        width = values.shape[1] if values.ndim == 2 else 1
+        return np.full(len(values), width, np.int32), values.reshape(-1)
+    raise ValueError(
+        f"{name}: expected a bag for each ad, or one bag if it is in request_features, "
+        f"got {describe(bags)}"
+    )
+
+
+def _read(place: str, ids: Any, weights: Any, shared: bool) -> list[np.ndarray]:
+    """One feature of one request, as [lengths, ids, weights]."""
+
+    def flatten(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
+        if shared:  # An array stays one, so that its ids are not walked in Python.
+            values = values[None] if isinstance(values, np.ndarray) else [values]
+        return _flatten(name + place, values)
+
+    lengths, flat = flatten("requests", ids)
+    flat = np.asarray(as_indices("requests" + place, flat))
+    if weights is None:
+        return [lengths, flat, np.broadcast_to(np.float32(1), flat.shape)]
+    weight_lengths, values = flatten("weights", weights)
+    if not np.array_equal(weight_lengths, lengths):
+        raise ValueError(f"weights{place}: expected bag lengths {lengths}, got {weight_lengths}")
+    return [lengths, flat, np.asarray(as_weights("weights" + place, values, flat.shape))]
