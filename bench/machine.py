@@ -27,13 +27,13 @@ def measure(kept: harness.Workers | None = None) -> Machine:
         return (kept or fresh).of(harness.OURS).submit(_measure).result()
 
 
-def _cores() -> int:
+def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def streamer(size: int) -> Callable[[], Any]:
     """A function that has every core read its share of `size` bytes, and so empties the caches."""
-    parts = np.array_split(np.ones(size // 4, np.int32), _cores())
+    parts = np.array_split(np.ones(size // 4, np.int32), core_count())
     threads = concurrent.futures.ThreadPoolExecutor(len(parts))
     return lambda: list(threads.map(np.max, parts))
 
@@ -57,7 +57,7 @@ def _measure() -> Machine:
     device = jax.devices()[0]
     if device.platform == "cpu":
         size = 1 << 30  # Far larger than cache.
-        description = f"{_cores()} {platform.machine()} cores, {cpu.INSTRUCTION_SET}"
+        description = f"{core_count()} {platform.machine()} cores, {cpu.INSTRUCTION_SET}"
         return Machine("cpu", description, size / best_seconds(streamer(size)), versions)
     array, add = jax.numpy.ones(1 << 30), jax.jit(lambda x: x + 1)
     seconds = best_seconds(lambda: add(array).block_until_ready())

@@ -88,7 +88,7 @@ def main(_: list[str]) -> None:
         with _one_core() if threads == "one" else contextlib.nullcontext():
             heading = f"{title}, {_DTYPE.value} ids, {threads} thread{'s' * (threads == 'all')}"
             report = Report(heading, contenders, keep_workers=True, width=26)
-            for name, case in _cases(report.machine.platform, machine._cores()):
+            for name, case in _cases(report.machine.platform, machine.core_count()):
                 # A copy does the counting, so that its cached arrays are not sent to the workers.
                 local = dataclasses.replace(case)
                 report.run(name, (case,), local.moved_bytes(), 0, joined(local.results(0)))

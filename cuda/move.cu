@@ -12,8 +12,16 @@ __global__ void CheckSegments(Scope scope, Move move) {
   ForEachItem(0, move.ruler.count, [&](int64_t i) {
     if (!move.ruler.IsValid(i)) scope.Report(MakeFault(move.ruler.name, i));
   });
-  ForEachItem(0, move.segment_count, [&](int64_t s) {
+  ForEachItem(0, move.ads.present ? 0 : move.segment_count, [&](int64_t s) {
     if (!move.SegmentIsValid(s)) scope.Report(MakeFault(MoveFault::kSegment, s));
+  });
+}
+
+// They are valid if the ruler is.
+__global__ void MakeAdSegments(Scope scope, Move move, Segment* segments) {
+  if (scope.Spoilt()) return;
+  ForEachItem(0, move.segment_count + 1, [&](int64_t s) {
+    segments[s] = move.ads.SegmentOf(move.ruler, s / move.ruler.count, s % move.ruler.count);
   });
 }
 
@@ -65,10 +73,15 @@ __global__ void CopyRows(Scope scope, Move move) {
 }  // namespace
 
 void Execute(const MoveCall& call, const Device& device) {
-  const Move& move = call.move;
+  Move move = call.move;
   const Scope scope = std::get<Scope>(Begin(device, call));
   Launch(device, CheckSegments, Striding(device, std::max(move.ruler.count, move.segment_count)),
          scope, move);
+  if (move.ads.present) {
+    Segment* const segments = device.Allocate<Segment>(move.segment_count + 1);
+    Launch(device, MakeAdSegments, Striding(device, move.segment_count + 1), scope, move, segments);
+    move.segments = segments;
+  }
   if (move.jagged) {
     FaultKey* const earlier = device.Allocate<FaultKey>(1);
     Launch(device, CopyFault, {1}, scope, earlier);

@@ -54,7 +54,7 @@ def _selection(
     ]
     new_offsets = jnp.concatenate([*parts, moved[-1:]])
     plan = Plan.of(
-        Ruler("offsets", 0, ids),
+        Ruler(0, ids),
         offsets,
         capacity,
         sources=firsts,
@@ -93,7 +93,7 @@ def _padding(offsets: jax.Array, rows: int, width: int) -> Plan:
     kept = jnp.minimum(jnp.diff(offsets), width)
     starts, size = jnp.arange(len(kept), dtype=kept.dtype) * width, len(kept) * width
     return Plan.of(
-        Ruler("offsets", 0, rows),
+        Ruler(0, rows),
         offsets,
         size,
         sources=jnp.stack([offsets[:-1], 0 * kept], axis=1),
@@ -126,7 +126,7 @@ def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, size: int) -> jax.Ar
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _unpadding(offsets: jax.Array, width: int, size: int) -> Plan:
     return Plan.of(
-        Ruler("offsets", 0, size, most_step=width),
+        Ruler(0, size, most_step=width),
         offsets,
         size,
         sources=jnp.arange(len(offsets) - 1, dtype=jnp.int32) * width,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,25 @@ from jax_tbe._reading import Reading, Term, term_operands
 class Ruler(NamedTuple):
     """What the user's offsets, from which the segments were worked out, must be like."""
 
-    name: Literal["batch_offsets", "offsets"]
     least_end: int
     most_end: int
     most_step: int = MAX_COUNT
 
 
+class Ads(NamedTuple):
+    """A batch of ads, whose segments the kernel works out from the ruler."""
+
+    features: int
+    slots: int  # The output's bags for each feature.
+    broadcast: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Move(Op, target="jax_tbe_move"):
-    """(ruler, segments, values, fills, [offsets, out_offsets]) -> values; see common/move.h."""
+    """(ruler, [segments], values, fills, [offsets, out_offsets]) -> values; see common/move.h."""
 
     ruler: Ruler
+    ads: Ads | None
     jagged: bool
     result: Aval
 
@@ -38,7 +46,7 @@ class Move(Op, target="jax_tbe_move"):
         return [self.result]
 
     def spec(self) -> list[int]:
-        return [self.ruler.name == "offsets", *self.ruler[1:], self.jagged]
+        return [*self.ruler, self.ads is not None, *(self.ads or ()), self.jagged]
 
 
 @jax.tree_util.register_dataclass
@@ -49,8 +57,9 @@ class Plan:
     ruler: Ruler = dataclasses.field(metadata={"static": True})
     size: int = dataclasses.field(metadata={"static": True})
     marks: jax.Array  # The array that `ruler` describes.
-    segments: jax.Array
+    segments: jax.Array | None  # None for ads.
     bags: tuple[jax.Array, ...]  # (offsets, out_offsets) if the units are bags, else empty.
+    ads: Ads | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def of(
@@ -69,8 +78,7 @@ class Plan:
         columns = [jnp.ravel(x).astype(jnp.int32) for x in (sources, counts, targets)]
         last = jnp.zeros((1, 3), jnp.int32).at[0, 2].set(jnp.asarray(end).astype(jnp.int32))
         segments = jnp.concatenate([jnp.stack(columns, axis=1), last])
-        widest = np.result_type(np.int32, *(x.dtype for x in bags))
-        return cls(ruler, size, marks, segments, tuple(x.astype(widest) for x in bags))
+        return cls(ruler, size, marks, segments, bags)
 
     def apply(self, values: jax.Array, fill: Any = None) -> jax.Array:
         """The moved values. Gaps get `fill`: by default -1 for signed integers, else 0."""
@@ -86,9 +94,11 @@ def _copy(plan: Plan, values: jax.Array, fill: jax.Array) -> jax.Array:
     spoilt = np.nan if jnp.issubdtype(dtype, jnp.floating) else 0
     if jnp.issubdtype(dtype, jnp.signedinteger):  # As an id or a length, later calls refuse it.
         spoilt = max(cpu.SPOILT, jnp.iinfo(dtype).min)
-    op = Move(plan.ruler, bool(plan.bags), Aval((plan.size, *values.shape[1:]), dtype))
+    op = Move(plan.ruler, plan.ads, bool(plan.bags), Aval((plan.size, *values.shape[1:]), dtype))
     fills = jnp.stack([fill, jnp.asarray(spoilt, dtype)])
-    return op(plan.marks, plan.segments, values, fills, *plan.bags)[1]
+    segments = () if plan.segments is None else (plan.segments,)
+    widest = np.result_type(np.int32, *(x.dtype for x in plan.bags))
+    return op(plan.marks, *segments, values, fills, *(x.astype(widest) for x in plan.bags))[1]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -178,4 +178,8 @@ class FindRows(Op, target="jax_tbe_find_rows"):
         return [Aval((self.reading.capacity,), INT32)]
 
     def spec(self) -> list[int]:
-        return [*_layout((self.shape,), [self.reading]), self.storage.index, self.storage.num_ids]
+        return [
+            *_layout((self.shape,), [self.reading]),
+            self.storage.index_kind,
+            self.storage.num_ids,
+        ]

@@ -1,15 +1,13 @@
 """From the order in which requests arrive, [request][feature][ad], to [feature][request][ad]."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_tbe import _checks
 from jax_tbe._checks import MAX_COUNT
-from jax_tbe._move import Plan, Ruler, as_offsets, as_rows
+from jax_tbe._move import Ads, Plan, Ruler, as_offsets, as_rows
 
 
 def reorder_batched_ad_lengths(
@@ -38,7 +36,7 @@ def reorder_batched_ad_lengths(
         raise ValueError(f"lengths: expected a flat array, got {_checks.describe(lengths)}")
     ruler, slots = _ads(num_ads, max_batch_size)
     features = _features("lengths", len(lengths), len(marks) - 1 if broadcast else num_ads, slots)
-    plan = _plan(marks, (), ruler, features, slots, bool(broadcast), features * slots)
+    plan = Plan(ruler, features * slots, marks, None, (), Ads(features, slots, bool(broadcast)))
     return plan.apply(lengths, fill=0)
 
 
@@ -79,16 +77,16 @@ def reorder_batched_ad_indices(
             f"offsets: expected {expected} for {features} features with broadcast={broadcast}, "
             f"got {len(bags[0])}"
         )
-    return _plan(marks, bags, ruler, features, slots, bool(broadcast), size).apply(values)
+    return Plan(ruler, size, marks, None, bags, Ads(features, slots, bool(broadcast))).apply(values)
 
 
 def _ads(num_ads: Any, max_batch_size: Any) -> tuple[Ruler, int]:
     """What batch_offsets must be like, and the output's bags for each feature."""
     ads = _checks.integer("num_ads", num_ads, 0, MAX_COUNT)
     if max_batch_size is None:
-        return Ruler("batch_offsets", ads, ads), ads
+        return Ruler(ads, ads), ads
     slots = _checks.integer("max_batch_size", max_batch_size, ads, MAX_COUNT)
-    return Ruler("batch_offsets", 0, ads), slots
+    return Ruler(0, ads), slots
 
 
 def _features(name: str, bags: int, each: int, slots: int) -> int:
@@ -99,34 +97,3 @@ def _features(name: str, bags: int, each: int, slots: int) -> int:
         raise ValueError(f"{name}: expected {each} bags for each feature, got {bags} in all")
     _checks.integer("the reordered bags", features * slots, 0, MAX_COUNT)
     return features
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
-def _plan(
-    marks: jax.Array,
-    bags: tuple[jax.Array, ...],
-    ruler: Ruler,
-    features: int,
-    slots: int,
-    broadcast: bool,
-    size: int,
-) -> Plan:
-    """A segment for each feature and request. A last request, with no input, is the padding."""
-    starts = marks.astype(jnp.int32)[None, :]
-    ads = jnp.diff(starts, append=starts[:, -1:])
-    feature = jnp.arange(features, dtype=jnp.int32)[:, None]
-    if broadcast:
-        sources = jnp.arange(len(marks), dtype=jnp.int32)[None, :] * features + feature
-        ads = jnp.minimum(ads, 1)
-    else:
-        sources = starts * features + feature * ads
-    return Plan.of(
-        ruler,
-        marks,
-        size,
-        sources=jnp.where(ads > 0, sources, 0),
-        counts=jnp.broadcast_to(ads, sources.shape),
-        targets=feature * slots + starts,
-        end=features * slots,
-        bags=bags,
-    )

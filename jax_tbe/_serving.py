@@ -67,7 +67,7 @@ def dequantize(table: QuantizedTable, dtype: DTypeLike = jnp.float32) -> jax.Arr
     if not isinstance(table, QuantizedTable):
         raise TypeError(f"table: expected a QuantizedTable, got {describe(table)}")
     rows = table.shape[0]
-    bags = Bags(jnp.arange(rows, dtype=jnp.int32), np.int32([0, rows]), batch_size=1)
+    bags = Bags(jnp.arange(rows, dtype=jnp.int32), np.array([0, rows], np.int32), batch_size=1)
     return lookup([table], bags, pooling="none", out_dtype=_checks.float_dtype("dtype", dtype))
 
 
@@ -85,7 +85,7 @@ def update_rows(table: Table, ids: ArrayLike, values: ArrayLike) -> Table:
     """
     shape, storage, (data, *index) = stored("table", table)
     count = np.size(as_array("ids", ids))
-    bags = Bags(ids, np.int32([0, count]), batch_size=1)
+    bags = Bags(ids, np.array([0, count], np.int32), batch_size=1)
     values = as_array("values", values)
     if _checks.table_shape("values", values) != (count, shape[1]):
         raise ValueError(f"values: expected shape [{count}, {shape[1]}], got {describe(values)}")

@@ -15,7 +15,7 @@ class Storage(NamedTuple):
     """The static facts that a table's arrays do not show."""
 
     format: int = 0  # A RowFormat's number, or 0 for floats.
-    index: int = 0  # None, an array or a hash map.
+    index_kind: int = 0  # None, an array or a hash map.
     num_ids: int = 0  # If there is an index.
 
 

@@ -22,7 +22,9 @@ def ads(case: Ads) -> Runner:
 
 def jagged(case: Jagged) -> Runner:
     def select(ids: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        bags = tbe.Bags(ids, offsets, batch_size=case.batch).select(case.chosen, case.size)
+        bags = tbe.select_features(
+            tbe.Bags(ids, offsets, batch_size=case.batch), case.chosen, case.size
+        )
         return bags.ids, bags.offsets
 
     if case.operation == "to_padded":

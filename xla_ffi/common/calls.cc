@@ -252,16 +252,27 @@ FindRowsCall::FindRowsCall(Frame& frame) : Call(frame, Values::kNone) {
 }
 
 MoveCall::MoveCall(Frame& frame) : Call(frame) {
-  const Buffer marks = frame.Operand("ruler"), segments = frame.Operand("segments");
-  move.ruler.name = frame.Flag("ruler") ? MoveFault::kRuler : MoveFault::kBatchOffsets;
+  const Buffer marks = frame.Operand("ruler");
   move.ruler.least_end = frame.Integer("least end", 0, kMaxCount);
   move.ruler.most_end = frame.Integer("most end", 0, kMaxCount);
   move.ruler.most_step = frame.Integer("most step", 0, kMaxCount);
   move.ruler.count = marks.size();
   move.ruler.values = IndicesOf(marks, move.ruler.count);
-  move.segment_count = std::max<int64_t>(segments.size() / 3 - 1, 0);
-  move.segments =
-      static_cast<Segment*>(segments.Expect(Dtype::kInt32, {move.segment_count + 1, 3}));
+  Ads& ads = move.ads;
+  ads.present = frame.Flag("ads");
+  move.ruler.name = ads.present ? MoveFault::kBatchOffsets : MoveFault::kRuler;
+  if (ads.present) {
+    Require(move.ruler.count >= 1 && move.ruler.count <= kMaxCount, "batch_offsets: bad length");
+    ads.features = frame.Integer("features", 0, kMaxCount);
+    ads.slots = frame.Integer("max_batch_size", move.ruler.most_end, kMaxCount);
+    ads.broadcast = frame.Flag("broadcast");
+    move.segment_count = ads.features * move.ruler.count;
+  } else {
+    const Buffer segments = frame.Operand("segments");
+    move.segment_count = std::max<int64_t>(segments.size() / 3 - 1, 0);
+    move.segments =
+        static_cast<Segment*>(segments.Expect(Dtype::kInt32, {move.segment_count + 1, 3}));
+  }
 
   const Buffer values = frame.Operand("values"), fills = frame.Operand("fills");
   const Buffer out = frame.Result("output");
@@ -289,6 +300,12 @@ MoveCall::MoveCall(Frame& frame) : Call(frame) {
     Require(move.offsets.wide == move.out_offsets.wide,
             "output offsets: expected the offsets' dtype");
     Require(move.segment_count > 0 || move.out_units == 0, "segments: expected some, got none");
+  }
+  if (ads.present) {
+    const int64_t each = ads.broadcast ? move.ruler.count - 1 : move.ruler.most_end;
+    Require(ads.features * each <= move.units && ads.features * ads.slots == move.out_units,
+            "expected ", ads.features * each, " bags in and ", ads.features * ads.slots,
+            " out, got ", move.units, " and ", move.out_units);
   }
   Require(std::max({move.ruler.count, move.segment_count, move.units, move.out_units}) <= kMaxCount,
           "expected at most ", kMaxCount, " rows, bags and segments");

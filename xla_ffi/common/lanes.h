@@ -185,6 +185,12 @@ TBE_INLINE Halves<N> FloatToHalf(Floats<N> x) {
   return Narrow<N>(result | ((BitCast<W>(x) >> 16) & 0x8000u));
 }
 
+// N copies of the word at `from`.
+template <int N>
+TBE_INLINE Words<N> Broadcast(const void* from) {
+  return Splat<Words<N>>(Read<uint32_t>(from));
+}
+
 // The instructions that compilers do not find in the portable forms above.
 // clang-format off
 #if defined(__CUDACC__)
@@ -203,6 +209,7 @@ template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_
 #else
 template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(BitCast<int32_t>(b)))); }
 template <> TBE_INLINE Words<8> WidenBytes<8>(Bytes<8> b) { return Words<8>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(b)))); }
+template <> TBE_INLINE Words<8> Broadcast<8>(const void* from) { return Words<8>(_mm256_broadcast_ss(static_cast<const float*>(from))); }
 template <> TBE_INLINE Floats<8> Sqrt(Floats<8> x) { return _mm256_sqrt_ps(x); }
 template <> TBE_INLINE Words<8> Widen<8>(Halves<8> h) { return Words<8>(_mm256_cvtepu16_epi32(__m128i(h))); }
 template <> TBE_INLINE Halves<8> Narrow<8>(Words<8> x) { return Halves<8>(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1))); }

@@ -38,11 +38,30 @@ struct Ruler {
   }
 };
 
+// A batch of ads, whose ruler is the count of ads before each request. It has a segment for each
+// feature and request; one more request, with no input, pads a feature to `slots` units.
+struct Ads {
+  bool present, broadcast;
+  int64_t features, slots;
+
+  TBE_INLINE Segment SegmentOf(const Ruler& ruler, int64_t feature, int64_t request) const {
+    const int64_t first = ruler.values[request];
+    const bool real = request + 1 < ruler.count && feature < features;
+    const int64_t ads = real ? ruler.values[request + 1] - first : 0;
+    const int64_t source =
+        broadcast ? request * features + feature : first * features + feature * ads;
+    return {static_cast<int32_t>(ads > 0 ? source : 0),
+            static_cast<int32_t>(broadcast ? ads > 0 : ads),
+            static_cast<int32_t>(feature * slots + first)};
+  }
+};
+
 // A unit is a row or, if the move is `jagged`, a bag of rows. Bags keep their lengths, and only a
 // segment of one bag may repeat.
 struct Move {
   Ruler ruler;
-  const Segment* segments;  // With one more, whose target is the end.
+  Ads ads;
+  const Segment* segments;  // With one more, whose target is the end. Null for ads, at first.
   int64_t segment_count;
   bool jagged;
   Indices offsets, out_offsets;

@@ -37,8 +37,13 @@ struct Integers {
     if constexpr (kBits == 8) {
       return BitCast<Affine>(header);
     } else {
+#if defined(__F16C__) && !defined(__CUDACC__)  // One instruction converts both.
+      const Floats<4> both = _mm_cvtph_ps(_mm_cvtsi32_si128(header.words[0]));
+      return {both[0], both[1]};
+#else
       return {HalfToFloat<1>(static_cast<uint16_t>(header.words[0])),
               HalfToFloat<1>(static_cast<uint16_t>(header.words[0] >> 16))};
+#endif
     }
   }
 
@@ -105,7 +110,6 @@ struct Float8 {
 // In the order of Format.
 using QuantizedCodecs = TypeList<Integers<8>, Integers<4>, Integers<2>, Float8>;
 inline constexpr int kFirstQuantized = FloatCodecs::kSize;
-inline constexpr int kMostCodesPerWord = 16;
 
 template <class Codec>
 concept Quantized = requires { Codec::kHeaderWords; };

@@ -11,7 +11,7 @@ namespace tbe::cpu {
 inline constexpr int kCacheLine = 64;
 
 // Rows past a strip's last, which its kernels may prefetch.
-inline constexpr int kLookAhead = 32;
+inline constexpr int kLookAhead = 64;
 
 // Rows to pool, already checked: table rows going forward, cotangent rows going backward.
 // Unit u pools rows [bounds[u], bounds[u + 1]).
@@ -79,10 +79,10 @@ struct Kernels {
   // Fills a float table from rows that are `stride` floats apart.
   void (*convert_rows)(const float* rows, int64_t stride, const Table& table);
   double (*squares)(RowGradients gradients, int dim);
-  // Returns the first of rows [begin, end) that the format cannot hold, or -1. `codes` is room
-  // for dim + kMostCodesPerWord.
-  int64_t (*quantize)(const Table& from, const Table& to, int64_t begin, int64_t end,
-                      bool half_scales, uint16_t* codes);
+  // Fits a few rows and writes their codes, one to a uint16_t, passing over each row's padding.
+  // Returns the first row that the format cannot hold, or -1.
+  int64_t (*encode)(const Table& from, Format format, bool half_scales, Fitted* fits,
+                    uint16_t* codes);
 };
 
 // The best set that this CPU runs, or the one named by the JAX_TBE_ISA environment variable.

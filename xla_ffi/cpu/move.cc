@@ -15,19 +15,28 @@ constexpr int64_t kSliceBytes = 256 << 10;
 // Fills out[bytes] with copies of pattern[period], starting `phase` bytes into it.
 void Repeat(char* out, int64_t bytes, const char* pattern, int64_t period, int64_t phase) {
   constexpr int64_t kBlock = 32, kCachedBytes = 8 << 10;
-  const int64_t head = std::min(bytes, period - phase);
-  std::memcpy(out, pattern + phase, head);
-  if (head == bytes) return;
-  out += head;
-  bytes -= head;
-  if (kBlock % period == 0 && period % 4 == 0 && bytes >= kBlock) {  // A few ids, for many ads.
-    uint32_t block[kBlock / 4];
-    for (int i = 0; i < kBlock / 4; ++i)
-      block[i] = Read<uint32_t>(pattern + (4 * i & (period - 1)));
-    int64_t at = 0;
-    for (; at + kBlock <= bytes; at += kBlock) std::memcpy(out + at, block, kBlock);
-    std::memcpy(out + at, block, bytes - at);
-    return;
+  if (phase > 0 || bytes <= period) {
+    const int64_t head = std::min(bytes, period - phase);
+    std::memcpy(out, pattern + phase, head);
+    if (head == bytes) return;
+    out += head;
+    bytes -= head;
+  }
+  if (period >= 4 && period <= kBlock && ((period | bytes) & (period - 1)) == 0 &&
+      bytes >= kBlock) {  // A few ids, for many ads.
+    Words<4> halves[2];
+    for (int h = 0; h < 2; ++h) {
+      const auto word = [&](int i) {
+        return Read<uint32_t>(pattern + ((16 * h + 4 * i) & (period - 1)));
+      };
+      halves[h] = Words<4>{word(0), word(1), word(2), word(3)};
+    }
+    const auto put = [&](char* at) {
+      Write(at, halves[0]);
+      Write(at + kBlock / 2, halves[1]);
+    };
+    for (int64_t at = 0; at + kBlock <= bytes; at += kBlock) put(out + at);
+    return put(out + bytes - kBlock);
   }
   int64_t done = std::min(bytes, period);
   std::memcpy(out, pattern, done);
@@ -79,11 +88,20 @@ FaultKey CheckBags(const Move& move, int64_t begin, int64_t end) {
   return fault;
 }
 
-FaultKey Check(const Move& move, const Threads& threads) {
+// Also works out an ad batch's segments, which are valid if its ruler is.
+FaultKey Check(const Move& move, Segment* ad_segments, const Threads& threads) {
   for (int64_t i = 0; i < move.ruler.count; ++i) {
     if (!move.ruler.IsValid(i)) return MakeFault(move.ruler.name, i);
   }
-  for (int64_t s = 0; s < move.segment_count; ++s) {
+  if (move.ads.present) {
+    const Ruler ruler = move.ruler;
+    const Ads ads = move.ads;
+    for (int64_t f = 0; f < ads.features; ++f) {
+      for (int64_t r = 0; r < ruler.count; ++r) *ad_segments++ = ads.SegmentOf(ruler, f, r);
+    }
+    *ad_segments = ads.SegmentOf(ruler, ads.features, 0);
+  }
+  for (int64_t s = 0; !move.ads.present && s < move.segment_count; ++s) {
     if (!move.SegmentIsValid(s)) return MakeFault(MoveFault::kSegment, s);
   }
   if (!move.jagged) return kNoFault;
@@ -113,8 +131,10 @@ void CopyRows(const Move move, int64_t begin, int64_t end) {
 }  // namespace
 
 FaultKey Execute(const MoveCall& call, const Threads& threads) {
-  const Move& move = call.move;
-  const FaultKey fault = Check(move, threads);
+  Move move = call.move;
+  const Array<Segment> ad_segments(move.ads.present ? move.segment_count + 1 : 0);
+  if (move.ads.present) move.segments = &ad_segments[0];
+  const FaultKey fault = Check(move, &ad_segments[0], threads);
   const int64_t bytes = move.out_rows * move.row_bytes;
   if (bytes == 0) return fault;
   if (fault != kNoFault) {

@@ -17,18 +17,20 @@ using Int = std::integral_constant<int, N>;
 // Stores that skip the cache, and so need not read a line before overwriting it.
 // clang-format off
 #if defined(__SSE2__)
-template <int N> constexpr bool kCanStream = N == kLanes && N * 4 <= __BIGGEST_ALIGNMENT__;
-TBE_INLINE void Stream(float* to, Floats<4> x) { _mm_stream_ps(to, x); }
+template <class V> constexpr bool kCanStream = sizeof(V) >= 16 && sizeof(V) <= __BIGGEST_ALIGNMENT__;
+template <class V> TBE_INLINE void Stream(void* to, V x) {
+  if constexpr (sizeof(V) == 16) _mm_stream_si128(static_cast<__m128i*>(to), __m128i(x));
 #if defined(__AVX2__)
-TBE_INLINE void Stream(float* to, Floats<8> x) { _mm256_stream_ps(to, x); }
+  if constexpr (sizeof(V) == 32) _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(x));
 #endif
 #if defined(__AVX512F__)
-TBE_INLINE void Stream(float* to, Floats<16> x) { _mm512_stream_ps(to, x); }
+  if constexpr (sizeof(V) == 64) _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(x));
 #endif
+}
 TBE_INLINE void EndStreaming() { _mm_sfence(); }
 #else
-template <int N> constexpr bool kCanStream = false;
-template <class F> void Stream(float* to, F x);
+template <class V> constexpr bool kCanStream = false;
+template <class V> void Stream(void* to, V x);
 TBE_INLINE void EndStreaming() {}
 #endif
 // clang-format on
@@ -84,10 +86,10 @@ TBE_INLINE auto WithBlock(int dim, Fn&& fn) {
     if (dim < kLanes) return WithVectors<4, 1, 2, 3, 4>((dim + 3) / 4, fn);
   }
   const int vectors = (dim + kLanes - 1) / kLanes;
-  const int most = kQuantized ? 8 : vectors % 16 == 0 ? 16 : 13;
+  const int most = vectors % 16 == 0 ? 16 : kQuantized ? 8 : 13;
   const int passes = (vectors + most - 1) / most, each = (vectors + passes - 1) / passes;
   if constexpr (kQuantized) {
-    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8>(each, fn);
+    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 16>(each, fn);
   } else {
     return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16>(each, fn);
   }

@@ -19,7 +19,7 @@ extern constinit const Kernels TBE_KERNELS = {
     .store_rows = StoreRows,
     .convert_rows = ConvertRows,
     .squares = Squares,
-    .quantize = Quantize,
+    .encode = Encode,
 };
 
 }  // namespace tbe::cpu

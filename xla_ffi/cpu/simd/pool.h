@@ -19,8 +19,9 @@ void Pool(const Strip& shared, Values out) {
   const char* const* const ahead = strip.rows + PrefetchDistance(RowBytes<Codec>(strip.dim));
   const int64_t out_bytes = ElementBytes(out.format);
   const bool stream =
-      out.bypass_cache && out.format == Format::kFloat32 &&
-      (reinterpret_cast<uintptr_t>(out.data) | (out.stride | strip.dim) * 4) % kCacheLine == 0;
+      out.bypass_cache &&
+      (reinterpret_cast<uintptr_t>(out.data) | (out.stride | strip.dim) * out_bytes) % kCacheLine ==
+          0;
   for (int64_t unit = 0; unit < strip.units; ++unit, out.data += out.stride * out_bytes) {
     const int64_t begin = strip.bounds[unit], end = strip.bounds[unit + 1];
     for (int64_t column = 0; column < strip.dim; column += N * K) {
@@ -49,14 +50,15 @@ void Pool(const Strip& shared, Values out) {
         each([&](Floats<N>& sum, int64_t) TBE_LAMBDA { sum += bias; });
       const float scale = strip.scales[unit];
       char* const block = out.data + start * out_bytes;
-      if constexpr (kCanStream<N>) {
-        if (stream) {
-          each([&](Floats<N>& sum, int64_t at)
-                   TBE_LAMBDA { Stream(reinterpret_cast<float*>(block) + at, sum * scale); });
-          continue;
-        }
-      }
       VisitFormat(out.format, [&]<class Out>(Out) TBE_LAMBDA {
+        using Stored = typename Out::Stored;
+        if constexpr (N == kLanes && kCanStream<Vector<Stored, N>>) {
+          if (stream) {
+            return each([&](Floats<N>& sum, int64_t at) TBE_LAMBDA {
+              Stream(block + at * sizeof(Stored), Out::template Encode<N>(sum * scale));
+            });
+          }
+        }
         each([&](Floats<N>& sum, int64_t at) TBE_LAMBDA { Store<Out, N>(block, at, sum * scale); });
       });
     }

@@ -27,9 +27,8 @@ TBE_INLINE Floats<N> LoadUnscaled(const char* at) {
   } else {
     constexpr uint32_t kMask = (1 << Codec::kBits) - 1;
     const Words<N> shifts = Iota<N>() * Codec::kBits;
-    Words<N> words = Splat<Words<N>>(Read<uint32_t>(at));
-    if constexpr (N * Codec::kBits > 32)
-      words = shifts < 32 ? words : Splat<Words<N>>(Read<uint32_t>(at + 4));
+    Words<N> words = Broadcast<N>(at);
+    if constexpr (N * Codec::kBits > 32) words = shifts < 32 ? words : Broadcast<N>(at + 4);
     if constexpr (kLanes > 4) {
       return Codec::template Value<N>(words >> (shifts & 31) & kMask);
     } else {  // SSE2 cannot shift each lane by its own count.
