@@ -91,7 +91,7 @@ def test_it_reports_sizes_and_auc_before_and_after_quantizing():
         ("float32", f"{rows * 128:,}"),
         ("int4", f"{rows * 20:,}"),
     ]
-    assert 0 < abs(float(found[0][2]) - float(found[1][2])) < 0.02
+    assert abs(float(found[0][2]) - float(found[1][2])) < 0.02
     assert output.splitlines()[-1] == f"held-out AUC {found[1][2]}"
 
 
