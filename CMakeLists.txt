@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)  # Earlier ones do not know C++20 for nvcc.
 project(jax_tbe LANGUAGES CXX)
 
 option(JAX_TBE_WERROR "Treat compiler warnings as errors" OFF)
