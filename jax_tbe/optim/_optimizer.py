@@ -59,7 +59,9 @@ class Optimizer:
                 name: jnp.zeros_like(table, jnp.float32, shape=slot_shape)
                 for name, slot_shape in (rule.slot_shapes(shape) if rule else {}).items()
             }
-            for rule, table, shape in zip(self._each(len(shapes)), tables, shapes, strict=True)
+            for rule, table, shape in zip(
+                self.rule_of_each(len(shapes)), tables, shapes, strict=True
+            )
         )
         return State(jnp.zeros((), jnp.int32), slots)
 
@@ -80,13 +82,27 @@ class Optimizer:
             raise TypeError(
                 f"grad: expected the SparseGrad from sparse_vjp's pullback, got {describe(grad)}"
             )
+        op, operands = self.update_call(grad, state, tables)
+        _, count, *updated = op(*operands)
+        results = iter(updated)
+        new_tables, new_slots = list(tables), list(state.slots)
+        for t, rule in enumerate(self.rule_of_each(len(tables))):
+            if rule:
+                new_tables[t] = next(results)
+                new_slots[t] = {name: next(results) for name in rule.slot_shapes(op.shapes[t])}
+        return _like(tables, new_tables), State(count, _like(state.slots, new_slots))
+
+    def update_call(
+        self, grad: SparseGrad, state: State, tables: Sequence[AnyArray]
+    ) -> tuple[_ops.Update, list[Any]]:
+        """The kernel call that `apply` makes, and its operands."""
         shapes = _checks.table_shapes(tables)
         if shapes != grad.shapes:
             raise ValueError(
                 f"tables: expected the shapes that grad is for, {list(grad.shapes)}, "
                 f"got {list(shapes)}"
             )
-        rules = self._each(len(shapes))
+        rules = self.rule_of_each(len(shapes))
         slot_shapes = [r.slot_shapes(s) if r else {} for r, s in zip(rules, shapes, strict=True)]
         _check_state(state, slot_shapes)
 
@@ -106,16 +122,10 @@ class Optimizer:
         avals = tuple(Aval(array.shape, array.dtype) for array in arrays)
         op = _ops.Update(shapes, grad.readings, len(numbers), training, avals)
         settings = _settings(list(numbers), state.count)
-        _, count, *updated = op(*grad.operands(), settings, state.count, *arrays)
+        return op, [*grad.operands(), settings, state.count, *arrays]
 
-        results = iter(updated)
-        new_tables, new_slots = list(tables), list(state.slots)
-        for t in trained:
-            new_tables[t] = next(results)
-            new_slots[t] = {name: next(results) for name in slot_shapes[t]}
-        return _like(tables, new_tables), State(count, _like(state.slots, new_slots))
-
-    def _each(self, tables: int) -> tuple[Rule | None, ...]:
+    def rule_of_each(self, tables: int) -> tuple[Rule | None, ...]:
+        """Each table's rule, or None if it is frozen."""
         if isinstance(self.rules, Rule):
             return (self.rules,) * tables
         if len(self.rules) != tables:

@@ -128,7 +128,11 @@ struct Training {
   bool stochastic_rounding;
   float* slots[kMaxSlots];
   int32_t slot_widths[kMaxSlots];  // Floats a row: 0, 1 or dim.
+  const uint64_t* keys;            // Of a store's cached rows. Null if each row is its own key.
 
+  TBE_INLINE uint64_t NoiseKey(int64_t row) const {
+    return keys && stochastic_rounding ? keys[row] : row;
+  }
   TBE_INLINE float* SlotRow(int slot, int64_t row) const {
     return slots[slot] + row * slot_widths[slot];
   }

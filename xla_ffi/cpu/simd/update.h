@@ -47,7 +47,7 @@ class Row {
                  float* grad)
       : memory_{table.Row(row), grad, {training.SlotRow(0, row), training.SlotRow(1, row)}},
         dim_(table.dim),
-        rounding_(training.stochastic_rounding, step.noise_stream, row),
+        rounding_(training.stochastic_rounding, step.noise_stream, training.NoiseKey(row)),
         grad_squares_(Sum([](auto x) TBE_LAMBDA { return Square(x.grad()); })) {}
 
   TBE_INLINE float dim() const { return static_cast<float>(dim_); }
