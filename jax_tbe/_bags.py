@@ -16,8 +16,9 @@ from jax_tbe import _checks
 from jax_tbe._checks import MAX_COUNT, AnyArray, describe, is_traced
 from jax_tbe._convert import as_array, as_indices, as_weights, namespace, to_device
 from jax_tbe._faults import spoil_if
-
-PADDING_ID = -1
+from jax_tbe._flatten import PADDING_ID as PADDING_ID
+from jax_tbe._flatten import flatten_lists, flatten_padded, offsets_of
+from jax_tbe._keys import HOW_TO_PASS_KEYS, Keys, is_words
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -28,8 +29,11 @@ class Bags:
     `b` is `ids[offsets[f * B + b]:offsets[f * B + b + 1]]`. Ids past `offsets[-1]` are ignored,
     and the id -1 is padding. The `from_*` constructors work the offsets out for you.
 
+    Bags for a store hold 64-bit keys instead. They have no padding id, and their `ids` are
+    uint32 `[capacity, 2]`: the low and the high half of each key.
+
     Args:
-      ids: `[capacity]` integers.
+      ids: `[capacity]` integers, or keys from `jax_tbe.ssd.keys`.
       offsets: `[bags + 1]` integers that start at 0 and never fall.
       weights: `[capacity]` numbers that multiply each id's row, or None.
       batch_size: the bags in a feature; one static number, or one for each feature.
@@ -42,7 +46,7 @@ class Bags:
 
     def __init__(
         self,
-        ids: ArrayLike,
+        ids: ArrayLike | Keys,
         offsets: ArrayLike,
         weights: ArrayLike | None = None,
         *,
@@ -50,16 +54,17 @@ class Bags:
     ) -> None:
         self.batch_size = _static_batch_size(batch_size)
         offsets = as_indices("offsets", offsets)
-        known_end = offsets.ndim == 1 and offsets.size > 0 and not is_traced(offsets)
-        used = None
-        if known_end and not isinstance(ids, jax.Array):
-            used = max(int(np.asarray(offsets)[-1]), 0)
-        ids = as_indices("ids", ids, used)
+        ids = _as_ids(ids)
+        if not is_words(ids):
+            known_end = offsets.ndim == 1 and offsets.size > 0 and not is_traced(offsets)
+            used = None
+            if known_end and not isinstance(ids, jax.Array):
+                used = max(int(np.asarray(offsets)[-1]), 0)
+            ids = as_indices("ids", ids, used)
         self.ids, self.offsets = to_device(ids), to_device(offsets)
-        self.weights = (
-            None if weights is None else to_device(as_weights("weights", weights, ids.shape))
-        )
-        self.validate()
+        shape = ids.shape[:1] if self.keyed else ids.shape
+        self.weights = None if weights is None else to_device(as_weights("weights", weights, shape))
+        self.validate(keyed=self.keyed)
         # One number where that says it all, so that equal bags have equal tree structures.
         sizes = self.batch_sizes
         if len(set(sizes)) == 1 and (sizes[0] > 0 or len(sizes) == 1):
@@ -68,7 +73,7 @@ class Bags:
     @classmethod
     def from_lengths(
         cls,
-        ids: ArrayLike,
+        ids: ArrayLike | Keys,
         lengths: ArrayLike,
         weights: ArrayLike | None = None,
         *,
@@ -78,14 +83,14 @@ class Bags:
         """Bags from their concatenated ids and their lengths. Works under `jit`.
 
         Args:
-          ids: every bag's ids, feature by feature.
+          ids: every bag's ids or keys, feature by feature.
           lengths: `[features, batch]`; or flat, which is one feature unless `batch_size` is given.
           weights: one for each id, or None.
           batch_size: as for `Bags`. Needed only for flat lengths of several features.
           capacity: pads `ids` to this length, so that ragged batches all have one shape.
         """
-        ids, lengths = as_array("ids", ids), as_indices("lengths", lengths)
-        if ids.ndim != 1:
+        ids, lengths = _as_ids(ids), as_indices("lengths", lengths)
+        if ids.ndim != 1 and not is_words(ids):
             raise ValueError(f"ids: expected a 1-D array, got {describe(ids)}")
         if lengths.ndim not in (1, 2):
             raise ValueError(
@@ -101,28 +106,30 @@ class Bags:
             batch_size = sizes
         elif batch_size is None:
             batch_size = (lengths.shape[0],)
-        offsets = _offsets_of(lengths.reshape(-1), len(ids))
+        offsets = offsets_of(lengths.reshape(-1), len(ids))
         return cls._padded(ids, offsets, weights, batch_size, capacity)
 
     @classmethod
     def from_lists(
         cls,
-        features: Sequence[Sequence[Sequence[int]]],
+        features: Sequence[Sequence[Sequence[int] | Keys]],
         weights: Sequence[Sequence[Sequence[float]]] | None = None,
         *,
+        keys: bool = False,
         capacity: int | None = None,
     ) -> Bags:
         """Bags from nested lists, where `features[f][b]` is a list of ids.
 
         Args:
-          features: for each feature, for each example, its ids.
+          features: for each feature, for each example, its ids or its `Keys`.
           weights: nested like `features`, or None.
+          keys: the integers are 64-bit keys for a store.
           capacity: as for `from_lengths`.
         """
-        sizes, lengths, ids = _flatten_lists("features", features)
+        sizes, lengths, ids = flatten_lists("features", features, keys)
         flat_weights = None
         if weights is not None:
-            weight_sizes, weight_lengths, flat_weights = _flatten_lists("weights", weights)
+            weight_sizes, weight_lengths, flat_weights = flatten_lists("weights", weights, False)
             if (weight_sizes, weight_lengths) != (sizes, lengths):
                 raise ValueError(
                     f"weights: expected the nesting of features, with bag lengths "
@@ -133,15 +140,18 @@ class Bags:
     @classmethod
     def from_padded(
         cls,
-        features: Sequence[ArrayLike] | AnyArray,
+        features: Sequence[ArrayLike | Keys] | AnyArray | Keys,
         weights: Sequence[ArrayLike | None] | AnyArray | None = None,
         *,
         lengths: Sequence[ArrayLike | None] | AnyArray | None = None,
+        mask: Sequence[ArrayLike | None] | AnyArray | None = None,
         capacity: int | None = None,
     ) -> Bags:
         """Bags from rectangular arrays padded with -1. Works under `jit`.
 
         The padding keeps its place, so an unpooled lookup reshapes to `[batch, width, dim]`.
+        Keys are the exception. Any value is a key, so `[batch, width]` keys need `lengths` or a
+        `mask`, and the real ones are packed together; `jagged_to_padded` lays their rows out.
 
         Args:
           features: a list with a `[batch, width]` array for each feature, or `[batch]` for one
@@ -149,44 +159,10 @@ class Bags:
           weights: shaped like `features`. None for a feature stands for ones.
           lengths: a `[batch]` array or None for each feature. Ids past a bag's length become
             padding, whatever they hold.
+          mask: booleans shaped like `features`, or None for each. False marks padding.
           capacity: as for `from_lengths`.
         """
-        single = not isinstance(features, list | tuple)
-        count = (
-            1 if single else _checks.integer("len(features)", len(features), 1, _checks.MAX_TABLES)
-        )
-
-        def each(name: str, values: Any) -> Sequence[Any]:
-            if values is None or single:
-                return [values] * count
-            if not _checks.is_sequence(values) or len(values) != count:
-                raise ValueError(
-                    f"{name}: expected one entry for each of {count} features, "
-                    f"got {describe(values)}"
-                )
-            return values
-
-        blocks, weight_blocks, bad = [], [], False
-        inputs = zip(
-            each("features", features), each("weights", weights), each("lengths", lengths),
-            strict=True,
-        )  # fmt: skip
-        for f, (values, weight, length) in enumerate(inputs):
-            values = as_array(f"features[{f}]", values)
-            block, bad_lengths = _padded_block(f, values, length)
-            blocks.append(block)
-            bad |= bad_lengths
-            weight = np.ones(values.shape, np.float32) if weight is None else weight
-            if weights is not None:
-                weight_blocks.append(as_weights(f"weights[{f}]", weight, values.shape))
-        sizes = tuple(len(block) for block in blocks)
-        widths = np.repeat([block.shape[1] for block in blocks], sizes)
-        ids = _concatenate(blocks)
-        joined_weights = _concatenate(weight_blocks) if weight_blocks else None
-        offsets = _offsets_of(widths, len(ids))
-        if is_traced(bad):
-            offsets = spoil_if(jnp.asarray(bad), offsets)
-        return cls._padded(ids, offsets, joined_weights, sizes, capacity)
+        return cls._padded(*flatten_padded(features, weights, lengths, mask, capacity), capacity)
 
     @classmethod
     def _padded(
@@ -204,11 +180,18 @@ class Bags:
                     f"capacity: expected at least len(ids) = {len(ids)}, got {capacity}"
                 )
             if weights is not None:
-                weights = as_weights("weights", weights, ids.shape)
-                weights = namespace(weights).pad(weights, (0, room))
-            ids = as_indices("ids", ids, None if is_traced(offsets) else int(offsets[-1]))
-            ids = namespace(ids).pad(ids, (0, room), constant_values=PADDING_ID)
+                weights = _pad(as_weights("weights", weights, ids.shape[:1]), room)
+            if is_words(ids):
+                ids = _pad(ids, room)
+            else:
+                ids = as_indices("ids", ids, None if is_traced(offsets) else int(offsets[-1]))
+                ids = _pad(ids, room, PADDING_ID)
         return cls(ids, offsets, weights, batch_size=batch_size)
+
+    @property
+    def keyed(self) -> bool:
+        """Whether these bags hold 64-bit keys for a store, and not row numbers."""
+        return is_words(self.ids)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -247,7 +230,7 @@ class Bags:
         size = _checks.integer(
             "capacity", len(self.ids) if capacity is None else capacity, 0, MAX_COUNT
         )
-        padded = jax.tree.map(lambda x: jnp.pad(x, (0, size)), (self.ids, self.weights))
+        padded = jax.tree.map(lambda x: _pad(jnp.asarray(x), size), (self.ids, self.weights))
         bad = (self.offsets[0] != 0) | (self.offsets[-1] > len(self.ids)) | (self.lengths < 0).any()
         for first, end in bounds:
             start = self.offsets[first]
@@ -260,18 +243,32 @@ class Bags:
         return parts
 
     def to_lists(self) -> list[list[list[int]]]:
-        """The ids as `from_lists` takes them, without padding."""
-        ids = np.asarray(self.ids).tolist()
+        """The ids as `from_lists` takes them, without padding. Keys come out unsigned."""
+        ids = np.asarray(Keys(self.ids) if self.keyed else self.ids).tolist()
         bags = (
             [i for i in ids[begin:end] if i != PADDING_ID]
             for begin, end in itertools.pairwise(self._host_offsets().tolist())
         )
         return [list(itertools.islice(bags, size)) for size in self.batch_sizes]
 
-    def validate(self) -> None:
-        """Raises unless the shapes and dtypes fit together. The kernels check the values."""
+    def validate(self, *, keyed: bool = False) -> None:
+        """Raises unless the shapes and dtypes fit together. The kernels check the values.
+
+        Args:
+          keyed: whether the caller needs 64-bit keys, as a store does, or row numbers.
+        """
+        if keyed and not self.keyed:
+            raise TypeError(
+                f"bags: expected 64-bit keys, got ids of {describe(self.ids)}. {HOW_TO_PASS_KEYS}"
+            )
+        if self.keyed and not keyed:
+            raise TypeError(
+                f"bags: expected row numbers, got 64-bit keys ({describe(self.ids)}). Keys are for "
+                "a jax_tbe.ssd.Store; array tables take plain integer ids"
+            )
         for name, array in (("ids", self.ids), ("offsets", self.offsets)):
-            if array.ndim != 1 or array.dtype not in (np.int32, np.int64):
+            flat = array.ndim == 1 and array.dtype in (np.int32, np.int64)
+            if not flat and not (keyed and name == "ids"):
                 raise ValueError(f"{name}: expected a 1-D integer array, got {describe(array)}")
             if len(array) > MAX_COUNT:
                 raise ValueError(f"{name}: expected at most {MAX_COUNT}, got {len(array)}")
@@ -281,7 +278,7 @@ class Bags:
                 f"batch_size={self.batch_size}), got {len(self.offsets)}"
             )
         weights = self.weights
-        if weights is not None and (weights.shape != self.ids.shape or weights.dtype != np.float32):
+        if weights is not None and (weights.shape != self.ids.shape[:1] or weights.dtype != "f4"):
             raise ValueError(f"weights: expected float32[{len(self.ids)}], got {describe(weights)}")
 
     def _host_offsets(self) -> np.ndarray:
@@ -320,61 +317,10 @@ def _static_batch_size(batch_size: Any) -> int | tuple[int, ...]:
     return _checks.integers("batch_size", batch_size, 0, MAX_COUNT)
 
 
-def _offsets_of(lengths: AnyArray, capacity: int) -> AnyArray:
-    if is_traced(lengths):
-        traced = jnp.cumulative_sum(lengths, include_initial=True)
-        return spoil_if((traced > capacity).any(), traced)
-    lengths = np.asarray(lengths)
-    bad = (lengths < 0) | (lengths > capacity)
-    if bad.any():
-        position = int(np.argmax(bad))
-        raise ValueError(
-            f"lengths: expected 0 to len(ids) = {capacity}, got {lengths[position]} at position "
-            f"{position}"
-        )
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    if offsets[-1] > capacity:
-        raise ValueError(
-            f"lengths: expected a sum of at most len(ids) = {capacity}, got {offsets[-1]}"
-        )
-    return offsets.astype(np.int32)
+def _as_ids(ids: Any) -> AnyArray:
+    return ids.words if isinstance(ids, Keys) and ids.ndim == 1 else as_array("ids", ids)
 
 
-def _flatten_lists(name: str, features: Any) -> tuple[tuple[int, ...], list[int], list[Any]]:
-    """Each feature's batch size, each bag's length, and all the values."""
-    try:
-        bags = list(itertools.chain.from_iterable(features))
-        sizes, lengths = tuple(map(len, features)), list(map(len, bags))
-    except TypeError:
-        raise TypeError(
-            f"{name}: expected lists nested as [feature][example][id], got {describe(features)}"
-        ) from None
-    _checks.integer(f"len({name})", len(sizes), 1, _checks.MAX_TABLES)
-    return sizes, lengths, list(itertools.chain.from_iterable(bags))
-
-
-def _padded_block(feature: int, values: AnyArray, lengths: Any) -> tuple[AnyArray, Any]:
-    """One feature's ids as [batch, width] with -1 past each length, and whether a length is bad."""
-    name = f"features[{feature}]"
-    if values.ndim not in (1, 2):
-        raise ValueError(f"{name}: expected [batch] or [batch, width], got {describe(values)}")
-    block = values[:, None] if values.ndim == 1 else values
-    if lengths is None:
-        return as_indices(name, block), False
-    lengths = as_indices(f"lengths[{feature}]", lengths)
-    batch, width = block.shape
-    if lengths.shape != (batch,):
-        raise ValueError(f"lengths[{feature}]: expected [{batch}], got {describe(lengths)}")
-    bad = (lengths < 0) | (lengths > width)
-    if not is_traced(bad) and bad.any():
-        raise ValueError(f"lengths[{feature}]: expected 0 to {width}, got {lengths[bad][0]}")
-    used = np.arange(width, dtype=lengths.dtype)[None, :] < lengths[:, None]
-    if not isinstance(used, jax.Array):
-        block = namespace(block).where(used, block, 0) if block.dtype.kind in "iu" else block
-    block = as_indices(name, block)
-    return namespace(block, used).where(used, block, PADDING_ID), bad.any()
-
-
-def _concatenate(blocks: list[AnyArray]) -> AnyArray:
-    dtype = np.result_type(*(block.dtype for block in blocks))
-    return namespace(*blocks).concatenate([block.reshape(-1).astype(dtype) for block in blocks])
+def _pad(rows: AnyArray, room: int, fill: int = 0) -> AnyArray:
+    widths = [(0, room)] + [(0, 0)] * (rows.ndim - 1)
+    return namespace(rows).pad(rows, widths, constant_values=fill)

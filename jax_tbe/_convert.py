@@ -7,12 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_tbe._checks import AnyArray, describe, is_real
+from jax_tbe._keys import Keys
+
+_TOO_WIDE = "No table has that many rows; keys for a store go through `jax_tbe.ssd.keys`"
 
 
 def as_array(name: str, values: Any) -> AnyArray:
     """JAX arrays as they are; anything else through NumPy, which keeps all 64 bits."""
     if isinstance(values, jax.Array):
         return values
+    if isinstance(values, Keys):
+        raise TypeError(f"{name}: expected plain numbers or flat keys, got {values}")
     try:
         return np.asarray(values)
     except ValueError:
@@ -28,9 +33,7 @@ def as_integers(name: str, values: Any) -> AnyArray:
     return array
 
 
-def as_indices(
-    name: str, values: Any, used: int | None = None, hint: str = "No table has that many rows"
-) -> AnyArray:
+def as_indices(name: str, values: Any, used: int | None = None, hint: str = _TOO_WIDE) -> AnyArray:
     """int32, or int64 if the values come that wide and x64 is on.
 
     A host value that does not fit is an error, unless it lies past the first `used`.

@@ -28,7 +28,7 @@ def select_features(bags: Bags, features: Sequence[int], capacity: int | None = 
     """
     if not isinstance(bags, Bags):
         raise TypeError(f"bags: expected a jax_tbe.Bags, got {describe(bags)}")
-    bags.validate()
+    bags.validate(keyed=bags.keyed)
     sizes = bags.batch_sizes
     chosen = _checks.integers("features", features, 0, len(sizes) - 1)
     if capacity is None:
@@ -47,7 +47,8 @@ def _selection(
     firsts = np.array([0, *itertools.accumulate(sizes)])[list(chosen)]
     counts = np.array(sizes)[list(chosen)]
     starts = offsets[firsts]
-    moved = jnp.cumulative_sum(offsets[firsts + counts] - starts, include_initial=True)
+    totals = offsets[firsts + counts] - starts
+    moved = jnp.cumulative_sum(totals, dtype=totals.dtype, include_initial=True)
     shifts = moved[:-1] - starts
     parts = [
         offsets[a : a + n] + shifts[i] for i, (a, n) in enumerate(zip(firsts, counts, strict=True))

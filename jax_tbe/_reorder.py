@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_tbe import _checks
 from jax_tbe._checks import MAX_COUNT
+from jax_tbe._keys import Keys
 from jax_tbe._move import Ads, Plan, Ruler, as_offsets, as_rows
 
 
@@ -42,7 +43,7 @@ def reorder_batched_ad_lengths(
 
 def reorder_batched_ad_indices(
     offsets: ArrayLike,
-    indices: ArrayLike,
+    indices: ArrayLike | Keys,
     reordered_offsets: ArrayLike,
     batch_offsets: ArrayLike,
     num_ads: int,
@@ -50,21 +51,23 @@ def reorder_batched_ad_indices(
     size: int | None = None,
     *,
     max_batch_size: int | None = None,
-) -> jax.Array:
+) -> Any:
     """Reorders the bags' contents: ids, keys, weights or whole rows. Floats are differentiable.
 
     The other arguments are those of `reorder_batched_ad_lengths`.
 
     Args:
       offsets: the cumulative sum of the input's lengths, from 0.
-      indices: `[n]` or `[n, ...]`.
+      indices: `[n]` or `[n, ...]`; an array, or `Keys`, which come back as `Keys`.
       reordered_offsets: the cumulative sum of the reordered lengths, from 0.
       size: the static length of the output. By default `len(indices)`; required with `broadcast`.
 
     Returns:
       `[size, ...]`. Past `reordered_offsets[-1]` it is -1 for signed integers, and otherwise 0.
     """
-    values, marks = as_rows("indices", indices), as_offsets("batch_offsets", batch_offsets)
+    keyed = isinstance(indices, Keys) and indices.ndim > 0
+    values = as_rows("indices", indices.words if isinstance(indices, Keys) and keyed else indices)
+    marks = as_offsets("batch_offsets", batch_offsets)
     bags = as_offsets("offsets", offsets), as_offsets("reordered_offsets", reordered_offsets)
     if size is None and broadcast:
         raise ValueError("size: expected the output's static length with broadcast, got None")
@@ -77,7 +80,10 @@ def reorder_batched_ad_indices(
             f"offsets: expected {expected} for {features} features with broadcast={broadcast}, "
             f"got {len(bags[0])}"
         )
-    return Plan(ruler, size, marks, None, bags, Ads(features, slots, bool(broadcast))).apply(values)
+    moved = Plan(ruler, size, marks, None, bags, Ads(features, slots, bool(broadcast))).apply(
+        values
+    )
+    return Keys(moved) if keyed else moved
 
 
 def _ads(num_ads: Any, max_batch_size: Any) -> tuple[Ruler, int]:

@@ -1,0 +1,137 @@
+"""64-bit store keys, carried as pairs of 32-bit words so that JAX never narrows them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_tbe._checks import AnyArray, describe, is_traced
+
+HOW_TO_PASS_KEYS = (
+    "Call `jax_tbe.ssd.keys(raw_ids)` on the host, before jit or jax.numpy can cut the ids to 32 "
+    "bits, and build the bags from its result"
+)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Keys:
+    """An array of 64-bit keys, as `keys` returns it. A pytree; `np.asarray` gives uint64.
+
+    Attributes:
+      words: uint32 `[..., 2]`, the low and the high half of each key.
+    """
+
+    words: AnyArray
+
+    def __init__(self, words: AnyArray) -> None:
+        if getattr(words, "dtype", None) != np.uint32 or words.shape[-1:] != (2,):
+            raise TypeError(f"words: expected uint32[..., 2], got {describe(words)}")
+        self.words = words
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words.shape[:-1]
+
+    @property
+    def ndim(self) -> int:
+        return self.words.ndim - 1
+
+    def reshape(self, *shape: Any) -> Keys:
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        return Keys(self.words.reshape(*sizes, 2))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a single key")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Keys]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Keys:
+        axes = index if isinstance(index, tuple) else (index,)
+        # The word axis is named last, so that no index of the caller's can reach it.
+        return Keys(self.words[(*axes, slice(None))])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        joined = np.ascontiguousarray(self.words).view(np.uint64).reshape(self.shape)
+        return np.array(joined, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Keys(words={describe(self.words)})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey("words"), self.words)], None
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self.words,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Keys:
+        found = object.__new__(cls)
+        (found.words,) = leaves
+        return found
+
+
+def keys(raw: Any) -> Keys:
+    """Raw ids as store keys, which keep all 64 bits whether x64 is on or off.
+
+    Every value is a key. Negative ones are read as two's complement, so -1 and `2**64 - 1` are the
+    same key, and neither is padding.
+
+    Args:
+      raw: integers of any shape: a NumPy array, nested lists, or a 64-bit JAX array.
+    """
+    return as_keys("raw", raw)
+
+
+def as_keys(name: str, raw: Any) -> Keys:
+    if isinstance(raw, Keys):
+        return raw
+    if isinstance(raw, jax.Array):
+        if raw.dtype not in (np.int64, np.uint64):
+            raise TypeError(
+                f"{name}: expected host integers or a 64-bit JAX array, got a JAX "
+                f"{describe(raw)}. {HOW_TO_PASS_KEYS}"
+            )
+        if is_traced(raw) or jax.dtypes.canonicalize_dtype(raw.dtype) == raw.dtype:
+            return Keys(jax.lax.bitcast_convert_type(raw, np.uint32))
+    wide = _host_integers(name, raw).astype(np.uint64, order="C")
+    return Keys(wide.reshape(-1).view(np.uint32).reshape(*wide.shape, 2))
+
+
+def is_words(ids: Any) -> bool:
+    """Whether `ids` is a flat array of keys in the form that `Bags` holds."""
+    return bool(getattr(ids, "dtype", None) == np.uint32 and ids.shape[1:] == (2,))
+
+
+def _host_integers(name: str, raw: Any) -> np.ndarray:
+    try:
+        array = np.asarray(raw)
+    except ValueError:
+        raise ValueError(f"{name}: expected a rectangular array, got {describe(raw)}") from None
+    if array.dtype.kind in "iu" or array.size == 0:
+        return array
+    if array.dtype != object and not isinstance(raw, list | tuple):
+        raise TypeError(f"{name}: expected integers, got {describe(array)}")
+    # NumPy makes floats of a list that mixes negatives with values of 2**63 and up.
+    exact = np.array(raw, object)
+    return np.array([_wrapped(name, x) for x in exact.flat], np.uint64).reshape(exact.shape)
+
+
+def _wrapped(name: str, value: Any) -> int:
+    if isinstance(value, Keys):
+        value = np.asarray(value)
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected integers, got {describe(value)}") from None
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{name}: expected values from -2**63 to 2**64 - 1, got {number}")
+    return number % 2**64
