@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jax_tbe import _checks
+from jax_tbe._arrow import flatten_arrow
 from jax_tbe._checks import MAX_COUNT, AnyArray, describe, is_traced
 from jax_tbe._convert import as_array, as_indices, as_weights, namespace, to_device
 from jax_tbe._faults import spoil_if
 from jax_tbe._flatten import PADDING_ID as PADDING_ID
-from jax_tbe._flatten import flatten_lists, flatten_padded, offsets_of
+from jax_tbe._flatten import flatten_lists, flatten_padded, join_features, offsets_of
 from jax_tbe._keys import HOW_TO_PASS_KEYS, Keys, is_words
 
 
@@ -163,6 +164,36 @@ class Bags:
           capacity: as for `from_lengths`.
         """
         return cls._padded(*flatten_padded(features, weights, lengths, mask, capacity), capacity)
+
+    @classmethod
+    def from_arrow(
+        cls, columns: Any, weights: Any = None, *, keys: bool = False, capacity: int | None = None
+    ) -> Bags:
+        """Bags from Arrow columns, one a feature. Null lists are empty; null ids are dropped.
+
+        Args:
+          columns: a pyarrow table, record batch or array, or a list of arrays. A column holds
+            lists of integers, or one integer an example.
+          weights: columns shaped like `columns`. None in a list of them stands for ones.
+          keys: the integers are 64-bit keys for a store.
+          capacity: as for `from_lengths`.
+        """
+        return cls._padded(*flatten_arrow(columns, weights, keys), capacity)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Bags]) -> Bags:
+        """The features of all `parts`, in order: the inverse of `split`. Works under `jit`.
+
+        If only some parts have weights, the others get ones.
+        """
+        if not isinstance(parts, list | tuple) or {type(part) for part in parts} != {Bags}:
+            raise TypeError(f"parts: expected a list of at least one Bags, got {describe(parts)}")
+        for part in parts:
+            part.validate(keyed=parts[0].keyed)
+        if len(parts) == 1:
+            return parts[0]
+        ids, offsets, weights = join_features([part.tree_flatten()[0] for part in parts])
+        return cls(ids, offsets, weights, batch_size=[n for p in parts for n in p.batch_sizes])
 
     @classmethod
     def _padded(

@@ -1,5 +1,6 @@
 """Turns what users pass as ids, offsets and weights into arrays, without changing any value."""
 
+import sys
 from typing import Any
 
 import jax
@@ -18,10 +19,29 @@ def as_array(name: str, values: Any) -> AnyArray:
         return values
     if isinstance(values, Keys):
         raise TypeError(f"{name}: expected plain numbers or flat keys, got {values}")
+    if is_tensor(values):
+        return _from_tensor(name, values)
     try:
         return np.asarray(values)
     except ValueError:
         raise ValueError(f"{name}: expected a rectangular array, got {describe(values)}") from None
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is torch's. Whoever has a tensor has already imported torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_tensor(name: str, tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.is_quantized:
+        raise TypeError(
+            f"{name}: expected a plain tensor, got one of {tensor.dtype}. Pass its rows, packed by "
+            "torch.ops.quantized.embedding_bag_byte_prepack, to jax_tbe.io.from_fused_rows"
+        )
+    if tensor.dtype == torch.bfloat16:  # Which NumPy does not know.
+        return tensor.detach().view(torch.int16).numpy(force=True).view(jnp.bfloat16)
+    return tensor.numpy(force=True)
 
 
 def as_integers(name: str, values: Any) -> AnyArray:

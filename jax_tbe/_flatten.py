@@ -182,6 +182,25 @@ def _pack(
     return pack(words), offsets_of(lengths, size), None if weights is None else pack(weights)
 
 
+@jax.jit
+def join_features(parts: Sequence[tuple[Any, ...]]) -> tuple[Any, Any, Any]:
+    """(ids, offsets, weights) of several such, with each one's ids over the last one's tail."""
+    all_ids, all_offsets, all_weights = zip(*parts, strict=True)
+    size, dtype = sum(map(len, all_ids)), np.result_type(*(x.dtype for x in all_offsets))
+    ids = jnp.zeros((size, *all_ids[0].shape[1:]), np.result_type(*(x.dtype for x in all_ids)))
+    weights = None if all(x is None for x in all_weights) else jnp.ones(size, jnp.float32)
+    offsets, start, bad = [jnp.zeros(1, dtype)], jnp.zeros((), dtype), jnp.asarray(False)
+    for own_ids, own_offsets, own_weights in parts:
+        ids = jax.lax.dynamic_update_slice_in_dim(ids, own_ids.astype(ids.dtype), start, 0)
+        if weights is not None:
+            own = jnp.ones(len(own_ids), jnp.float32) if own_weights is None else own_weights
+            weights = jax.lax.dynamic_update_slice_in_dim(weights, own, start, 0)
+        bad |= (own_offsets[0] != 0) | (own_offsets[-1] > len(own_ids))
+        offsets.append(own_offsets[1:].astype(dtype) + start)
+        start += own_offsets[-1].astype(dtype)
+    return ids, spoil_if(bad, jnp.concatenate(offsets)), weights
+
+
 def _concatenate(blocks: list[AnyArray]) -> AnyArray:
     dtype = np.result_type(*(block.dtype for block in blocks))
     return namespace(*blocks).concatenate([block.reshape(-1).astype(dtype) for block in blocks])

@@ -163,3 +163,22 @@ class BagsTest(parameterized.TestCase):
     def test_bad_arguments(self, build, message):
         with pytest.raises((TypeError, ValueError), match=message):
             build()
+
+
+@pytest.mark.parametrize("keys", [False, True])
+def test_concatenate_undoes_split(keys):
+    lists = [[[3, 1], []], [[2]], [[], [0, 0, 4], [5]]]
+    parts = Bags.from_lists(lists, keys=keys).split(capacity=5)
+    parts[1] = parts[1].with_weights(np.full(5, 2.0))
+    for join in Bags.concatenate, jax.jit(Bags.concatenate):
+        joined = join(parts)
+        assert joined.to_lists() == lists
+        assert joined.weights[:7].tolist() == [1, 1, 2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("offsets", [[1, 1], [0, 2], [0, -1]])
+def test_concatenate_does_not_hide_bad_offsets(offsets):
+    good = Bags.from_lists([[[0]]], capacity=4)
+    joined = Bags.concatenate([good, Bags([0], offsets, batch_size=1), good])
+    with pytest.raises(ValueError, match="offsets: expected"):
+        joined.to_lists()
