@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +12,23 @@ from jax.typing import DTypeLike
 
 from jax_tbe import _checks, _ops
 from jax_tbe._bags import Bags
-from jax_tbe._reading import Pooling, Term, bag_operands, plan_reading, term_operands
-from jax_tbe._storage import AnyTable, Storage, all_stored
+from jax_tbe._primitive import mesh_of
+from jax_tbe._reading import (
+    Pooling,
+    Reading,
+    Shapes,
+    Term,
+    bag_operands,
+    plan_reading,
+    term_operands,
+)
+from jax_tbe._storage import AnyTable, Storage
+from jax_tbe.sharding import _manual
+from jax_tbe.sharding._tables import ShardedTables, any_tables
 
 
 def lookup(
-    tables: Sequence[AnyTable],
+    tables: Sequence[AnyTable] | ShardedTables,
     bags: Bags,
     *,
     feature_tables: Sequence[int] | None = None,
@@ -34,7 +44,8 @@ def lookup(
 
     Args:
       tables: `[rows, dim]` arrays of float32, bfloat16 or float16; or quantized or pruned
-        tables, in a call that is not differentiated. Dims and formats may differ.
+        tables, in a call that is not differentiated. Dims and formats may differ. They may be
+        sharded, or be `ShardedTables`; the output is then split by example.
       bags: the ids.
       feature_tables: the table that each feature reads. By default, feature `f` reads table `f`.
       pooling: "sum", "mean", "max" or "none". Sums are float32, and an empty bag gives zeros.
@@ -51,12 +62,31 @@ def lookup(
       BadValueError: for a bad id or offset in an eager call. Compiled code gives NaN for the
         affected bags and records the cause for `check`.
     """
-    shapes, storages, arrays = zip(*all_stored(tables), strict=True)
+    shapes, storages, arrays, plan = any_tables(tables)
     reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
     dtype = _checks.float_dtype("out_dtype", out_dtype)
-    op = _ops.Lookup(shapes, storages, reading, dtype, winners=False)
-    _, output = op(*bag_operands(bags), *itertools.chain.from_iterable(arrays))
+    operands = _manual.vary_alike([*bag_operands(bags), *arrays])
+    op = _ops.Lookup(shapes, storages, as_computed(reading, operands), dtype, False, plan)
+    return as_asked(reading, shapes, op(*operands)[1])
+
+
+def as_computed(reading: Reading, operands: Sequence[Any]) -> Reading:
+    """On a mesh, features of one batch size are pooled side by side, which splits by example."""
+    if reading.per_feature and len(set(reading.batch_sizes)) == 1 and _on_a_mesh(operands):
+        return dataclasses.replace(reading, per_feature=False)
+    return reading
+
+
+def as_asked(reading: Reading, shapes: Shapes, output: jax.Array) -> Any:
+    """The output of the reading from `as_computed`, as that of `reading`."""
+    if reading.per_feature and output.ndim == 2:
+        return tuple(jax.lax.split(output, [dim for _, dim in reading.blocks(shapes)], axis=1))
     return reading.unflatten(shapes, output)
+
+
+def _on_a_mesh(arrays: Iterable[Any]) -> bool:
+    mesh = mesh_of(map(jax.typeof, arrays))
+    return mesh is not None and not mesh.manual_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +96,7 @@ class _Asked:
     op: _ops.Lookup
     weights: bool
     table_dtypes: tuple[str | None, ...]
+    sharded: bool
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -76,20 +107,25 @@ def _differentiable(asked: _Asked, bags: list[Any], tables: list[Any]) -> list[j
 def _forward(asked: _Asked, bags: list[Any], tables: list[Any]) -> tuple[list[jax.Array], Any]:
     op = dataclasses.replace(asked.op, winners=asked.op.reading.pooling == "max")
     status, output, *winners = op(*bags, *tables)
-    residuals = bags, tables if asked.weights else None, winners[0] if winners else None
+    residuals = (
+        bags,
+        tables if asked.weights or asked.sharded else None,
+        winners[0] if winners else None,
+    )
     return [status, output, *winners[: asked.op.winners]], residuals
 
 
 def _backward(asked: _Asked, residuals: Any, cotangents: list[Any]) -> tuple[list[Any], list[Any]]:
     bags, tables, winners = residuals
-    shapes, reading = asked.op.shapes, asked.op.reading
+    shapes, reading, plan = asked.op.shapes, asked.op.reading, asked.op.plan
     # Nothing is overwritten here, so there is no call to come after.
     term = term_operands(shapes, [Term.of(reading, bags, cotangents[1], winners, jnp.int32(0))])
     d_bags: list[Any] = [None] * len(bags)
     if asked.weights:
-        _, d_bags[2] = _ops.WeightGrad(shapes, reading)(*term, *tables)
+        _, d_bags[2] = _ops.WeightGrad(shapes, reading, plan)(*term, *tables)
     dtypes = asked.table_dtypes
-    dense = iter(_ops.DenseGrad(shapes, (reading,), dtypes)(*term)[1:] if any(dtypes) else ())
+    op = _ops.DenseGrad(shapes, (reading,), dtypes, plan, beside_tables=asked.sharded)
+    dense = iter(op(*term, *(tables if asked.sharded else ()))[1:] if any(dtypes) else ())
     return d_bags, [next(dense) if dtype else None for dtype in dtypes]
 
 
@@ -103,14 +139,17 @@ def _jvp(primals: Any, tangents: Any, *, op: _ops.Lookup, record: bool) -> tuple
     `grad(vmap(...))` would build a table-sized gradient for every lane.
     """
     if serving := [t for t, storage in enumerate(op.storages) if storage != Storage()]:
+        table = op.plan.members[serving[0]][0] if op.plan else serving[0]
         raise TypeError(
-            f"tables[{serving[0]}]: a quantized or pruned table has no gradient, and neither has a "
+            f"tables[{table}]: a quantized or pruned table has no gradient, and neither has a "
             "lookup that reads one. Look it up in a call of its own, with fixed weights"
         )
     live = {i: x for i, x in enumerate(primals) if not isinstance(tangents[i], ad.Zero)}
-    first = len(primals) - len(op.shapes)
+    first = len(primals) - len(op.storages)
     dtypes = tuple(live[i].dtype.name if i in live else None for i in range(first, len(primals)))
-    asked = _Asked(op, op.reading.weighted and 2 in live, dtypes)
+    asked = _Asked(
+        op, op.reading.weighted and 2 in live, dtypes, bool(op.plan) or _on_a_mesh(primals)
+    )
 
     def call(live: dict[int, Any]) -> list[jax.Array]:
         operands = [live.get(i, x) for i, x in enumerate(primals)]

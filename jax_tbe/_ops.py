@@ -1,9 +1,13 @@
-"""One `Op` for each FFI target. xla_ffi/common/calls.cc is the other side of each."""
+"""One `Op` for each FFI target. xla_ffi/common/calls.cc is the other side of each.
+
+With a `plan`, the tables are stacked in the plan's arrays. `shapes` and the readings still speak
+of tables; operands, and whatever else a call has for each table, are then for each array.
+"""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +17,9 @@ from jax_tbe._primitive import Aval, Op
 from jax_tbe._quantized import RowFormat
 from jax_tbe._reading import Reading, Shapes
 from jax_tbe._storage import Storage
+
+if TYPE_CHECKING:
+    from jax_tbe.sharding import Plan
 
 FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
 
@@ -31,6 +38,7 @@ class Lookup(Op, target="jax_tbe_lookup"):
     reading: Reading
     out_dtype: np.dtype
     winners: bool
+    plan: "Plan | None" = None
 
     def results(self) -> list[Aval]:
         shape = self.reading.output_shape(self.shapes)
@@ -63,6 +71,7 @@ class WeightGrad(Op, target="jax_tbe_weight_grad"):
 
     shapes: Shapes
     reading: Reading
+    plan: "Plan | None" = None
 
     def results(self) -> list[Aval]:
         return [Aval((self.reading.capacity,), FLOAT32)]
@@ -73,14 +82,18 @@ class WeightGrad(Op, target="jax_tbe_weight_grad"):
 
 @dataclasses.dataclass(frozen=True)
 class DenseGrad(Op, target="jax_tbe_dense_grad"):
-    """(*terms) -> a gradient for each table whose dtype is not None."""
+    """(*terms, [*tables]) -> a gradient for each table whose dtype is not None."""
 
     shapes: Shapes
     readings: tuple[Reading, ...]
     dtypes: tuple[str | None, ...]
+    plan: "Plan | None" = None
+    beside_tables: bool = (
+        False  # Whether the tables are given, for the gradients to be split alike.
+    )
 
     def results(self) -> list[Aval]:
-        pairs = zip(self.shapes, self.dtypes, strict=True)
+        pairs = zip(self.plan.array_shapes if self.plan else self.shapes, self.dtypes, strict=True)
         return [Aval(shape, np.dtype(dtype)) for shape, dtype in pairs if dtype]
 
     def spec(self) -> list[int]:
@@ -138,6 +151,7 @@ class Update(Op, target="jax_tbe_update"):
     optimizers: int
     training: tuple[Training | None, ...]
     arrays: tuple[Aval, ...]
+    plan: "Plan | None" = None
 
     def results(self) -> list[Aval]:
         return [Aval((), INT32), *self.arrays]

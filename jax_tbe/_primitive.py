@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
 from jax_tbe import _native
 from jax_tbe._faults import raise_for_status
@@ -30,12 +31,14 @@ class Op(abc.ABC):
     def __init_subclass__(cls, *, target: str) -> None:
         cls.primitive = primitive = Primitive(target)
         primitive.multiple_results = True
-        primitive.def_abstract_eval(lambda *_, op, record: [STATUS, *op.results()])
+        primitive.def_abstract_eval(
+            lambda *operands, op, record: result_types(op, operands, mesh_of(operands))
+        )
         primitive.def_impl(_eager)
         batching.primitive_batchers[primitive] = lambda args, axes, op, record: op.vmap(args, axes)
         mlir.register_lowering(primitive, _refuse)
         for platform in _native.BACK_ENDS:
-            mlir.register_lowering(primitive, _lower, platform=platform)
+            mlir.register_lowering(primitive, lower, platform=platform)
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         return self.primitive.bind(*operands, op=self, record=True)
@@ -60,6 +63,36 @@ class Op(abc.ABC):
         return results, [0] * len(results)
 
 
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh | None:
+    """The mesh that any of these arrays is on."""
+    for aval in avals:
+        if isinstance(aval, Aval) and not aval.sharding.mesh.empty:
+            return aval.sharding.mesh
+    return None
+
+
+def result_types(
+    op: Op,
+    operands: Sequence[Any],
+    mesh: AbstractMesh | None,
+    specs: Sequence[PartitionSpec] | None = None,
+) -> list[Aval]:
+    """On a mesh, results are replicated by default, and in `shard_map` vary as any operand does."""
+    results = [STATUS, *op.results()]
+    if mesh is None:
+        return results
+    varying = frozenset().union(*(x.mat.varying for x in operands if isinstance(x, Aval)))
+    return [
+        Aval(
+            result.shape,
+            result.dtype,
+            sharding=NamedSharding(mesh, spec),
+            manual_axis_type=ManualAxisType(varying=varying),
+        )
+        for result, spec in zip(results, specs or [PartitionSpec()] * len(results), strict=True)
+    ]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _looped(op: Op, axes: tuple[int | None, ...], *operands: Any) -> list[jax.Array]:
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
@@ -78,7 +111,7 @@ def _eager(*operands: Any, op: Op, record: bool) -> list[jax.Array]:
     return results
 
 
-def _lower(context: Any, *operands: Any, op: Op, record: bool) -> Any:
+def lower(context: Any, *operands: Any, op: Op, record: bool) -> Any:
     rule = jax.ffi.ffi_lowering(op.primitive.name, operand_output_aliases=op.aliases(len(operands)))
     return rule(context, *operands, spec=np.array([record, *op.spec()], np.int64))
 

@@ -152,6 +152,27 @@ class Term:
         return [array for array in arrays if array is not None]
 
 
+def rows_term(
+    tables: tuple[int, ...],
+    counts: tuple[int, ...],
+    ids: jax.Array,
+    values: jax.Array,
+    after: jax.Array,
+) -> Term:
+    """The gradients of `counts[i]` rows of `tables[i]`, flat: a lookup with a bag for each row."""
+    reading = Reading(
+        feature_tables=tables,
+        batch_sizes=counts,
+        capacity=len(ids),
+        pooling="sum",
+        weighted=False,
+        skip_bad_ids=False,
+        per_feature=True,
+    )
+    offsets = jnp.arange(len(ids) + 1, dtype=jnp.int32)
+    return Term.of(reading, [ids, offsets], values, None, after)
+
+
 def term_operands(shapes: Shapes, terms: Sequence[Term]) -> list[jax.Array]:
     """The operands that every gradient target starts with. Kernels take one cotangent dtype."""
     dtypes = {term.cotangent.dtype for term in terms}

@@ -16,7 +16,8 @@ from jax_tbe import _checks, _ops
 from jax_tbe._bags import PADDING_ID
 from jax_tbe._checks import MAX_COUNT, MAX_TABLES, AnyArray
 from jax_tbe._primitive import STATUS
-from jax_tbe._reading import Reading, Shapes, Term, term_operands
+from jax_tbe._reading import Reading, Shapes, Term, rows_term, term_operands
+from jax_tbe.sharding._tables import ShardedTables, float_tables
 
 Tree = TypeVar("Tree")
 
@@ -79,7 +80,9 @@ class SparseGrad:
         return cls(shapes, capacity, _guard(), tuple(terms))
 
     @classmethod
-    def zeros(cls, tables: Sequence[AnyArray], capacity: int | Sequence[int]) -> SparseGrad:
+    def zeros(
+        cls, tables: Sequence[AnyArray] | ShardedTables, capacity: int | Sequence[int]
+    ) -> SparseGrad:
         """An empty gradient whose shape does not change when others are added to it.
 
         Args:
@@ -87,7 +90,7 @@ class SparseGrad:
           capacity: the distinct rows to make room for, in every table or in each. A sum that
             needs more is a `BadValueError`, and updates nothing.
         """
-        shapes = _checks.table_shapes(tables)
+        shapes = float_tables(tables).shapes
         op = _ops.Compact(shapes, (), _capacities(shapes, capacity))
         status, ids, values = (
             jnp.zeros(aval.shape, aval.dtype) for aval in (STATUS, *op.results())
@@ -98,18 +101,7 @@ class SparseGrad:
     def _compacted(
         cls, op: _ops.Compact, status: jax.Array, ids: jax.Array, values: jax.Array
     ) -> SparseGrad:
-        # Distinct rows are a lookup with a feature for each table and a bag for each row.
-        reading = Reading(
-            feature_tables=tuple(range(len(op.shapes))),
-            batch_sizes=op.capacities,
-            capacity=len(ids),
-            pooling="sum",
-            weighted=False,
-            skip_bad_ids=False,
-            per_feature=True,
-        )
-        offsets = jnp.arange(len(ids) + 1, dtype=jnp.int32)
-        term = Term.of(reading, [ids, offsets], values, None, status)
+        term = rows_term(tuple(range(len(op.shapes))), op.capacities, ids, values, status)
         return cls.of_terms(op.shapes, [term], op.capacities)
 
     @property

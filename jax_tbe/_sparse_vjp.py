@@ -12,13 +12,15 @@ from jax.typing import DTypeLike
 from jax_tbe import _checks, _ops
 from jax_tbe._bags import Bags
 from jax_tbe._checks import AnyArray, describe
+from jax_tbe._lookup import as_asked, as_computed
 from jax_tbe._reading import Pooling, Term, bag_operands, plan_reading, term_operands
 from jax_tbe._sparse_grad import SparseGrad
-from jax_tbe._storage import Storage
+from jax_tbe.sharding import _manual
+from jax_tbe.sharding._tables import ShardedTables, float_tables
 
 
 def sparse_vjp(
-    tables: Sequence[AnyArray],
+    tables: Sequence[AnyArray] | ShardedTables,
     bags: Bags,
     *,
     feature_tables: Sequence[int] | None = None,
@@ -37,19 +39,28 @@ def sparse_vjp(
 
     Returns:
       `(output, pullback)`. The pullback is a pytree, and may be called any number of times.
+      Inside `shard_map`, it sums the gradients of the devices that hold replicas of the tables.
     """
-    shapes = _checks.table_shapes(tables)
+    shapes, storages, arrays, plan = float_tables(tables)
     reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
     if weights_grad and not reading.weighted:
         raise ValueError("bags: expected weights with weights_grad=True, got none")
     dtype = _checks.float_dtype("out_dtype", out_dtype)
-    op = _ops.Lookup(shapes, (Storage(),) * len(shapes), reading, dtype, winners=pooling == "max")
-    arrays = bag_operands(bags)
-    status, output, *winners = op(*arrays, *tables)
-    pullback = _Pullback(
-        op, arrays, winners[0] if winners else None, status, list(tables) if weights_grad else None
+    operands = [*bag_operands(bags), *arrays]
+    op = _ops.Lookup(
+        shapes, storages, as_computed(reading, operands), dtype, pooling == "max", plan
     )
-    return reading.unflatten(shapes, output), pullback
+    status, output, *winners = op(*_manual.vary_alike(operands))
+    pullback = _Pullback(
+        op,
+        bag_operands(bags),
+        winners[0] if winners else None,
+        status,
+        list(arrays) if weights_grad else None,
+        side_by_side=op.reading.per_feature != reading.per_feature,
+        table_axes=_manual.table_axes(arrays),
+    )
+    return as_asked(reading, shapes, output), pullback
 
 
 @jax.tree_util.register_dataclass
@@ -60,20 +71,28 @@ class _Pullback:
     winners: jax.Array | None
     status: jax.Array
     tables: list[AnyArray] | None  # Kept only for the gradient of the weights.
+    # Whether the user has an array for each feature, where `op` has one for all.
+    side_by_side: bool = dataclasses.field(default=False, metadata={"static": True})
+    # The axes of a `shard_map` along which the tables differ. None keeps each device's gradient.
+    table_axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, cotangent: Any) -> SparseGrad | tuple[SparseGrad, jax.Array]:
         shapes, reading = self.op.shapes, self.op.reading
         term = Term.of(reading, self.bags, self._flatten(cotangent), self.winners, self.status)
         if self.tables is None:
-            return SparseGrad.of_terms(shapes, [term])
-        status, d_weights = _ops.WeightGrad(shapes, reading)(
+            return self._gradient(term)
+        status, d_weights = _ops.WeightGrad(shapes, reading, self.op.plan)(
             *term_operands(shapes, [term]), *self.tables
         )
-        return SparseGrad.of_terms(shapes, [dataclasses.replace(term, after=status)]), d_weights
+        d_weights = _manual.summed_like(self.bags[2], d_weights)
+        return self._gradient(dataclasses.replace(term, after=status)), d_weights
+
+    def _gradient(self, term: Term) -> SparseGrad:
+        return SparseGrad.of_terms(self.op.shapes, _manual.of_all_replicas(term, self.table_axes))
 
     def _flatten(self, cotangent: Any) -> jax.Array:
         shapes, reading = self.op.shapes, self.op.reading
-        if not reading.per_feature:
+        if not reading.per_feature and not self.side_by_side:
             return _checked("cotangent", cotangent, reading.output_shape(shapes))
         blocks = reading.blocks(shapes)
         if not isinstance(cotangent, list | tuple) or len(cotangent) != len(blocks):
@@ -82,6 +101,8 @@ class _Pullback:
                 f"got {describe(cotangent)}"
             )
         parts = [_checked(f"cotangent[{f}]", cotangent[f], block) for f, block in enumerate(blocks)]
+        if self.side_by_side:
+            return jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
         return jnp.concatenate([part.astype(jnp.float32).ravel() for part in parts])
 
 

@@ -1,20 +1,24 @@
 """What all optimizers share: state, argument checks and the update call."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_tbe import _checks, _ops
 from jax_tbe._checks import AnyArray, describe
 from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval
 from jax_tbe._sparse_grad import SparseGrad
+from jax_tbe.sharding import Plan, _manual
+from jax_tbe.sharding._tables import ShardedTables, float_tables
 
-Tables = TypeVar("Tables", bound=Sequence[AnyArray])
+Tables = TypeVar("Tables", bound=Sequence[AnyArray] | ShardedTables)
 
 # Name to (number, [(slot name, whether it is per row)]), from xla_ffi/common/optimizers.h.
 _KINDS: dict[str, tuple[int, list[tuple[str, bool]]]] = cpu.optimizers()
@@ -25,7 +29,8 @@ class State(NamedTuple):
 
     Attributes:
       count: the steps taken, an int32 scalar.
-      slots: for each table, its float32 arrays by name, each `[rows]` or `[rows, dim]`.
+      slots: for each table, its float32 arrays by name, each `[rows]` or `[rows, dim]`. For
+        `ShardedTables`, these are for each of its `arrays`.
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides tuple.count.
@@ -41,7 +46,7 @@ class Rule:
     stochastic_rounding: bool
     seed: int
 
-    def slot_shapes(self, table: tuple[int, int]) -> dict[str, tuple[int, ...]]:
+    def slot_shapes(self, table: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {slot: table[:1] if per_row else table for slot, per_row in _KINDS[self.name][1]}
 
 
@@ -51,19 +56,17 @@ class Optimizer:
 
     rules: Rule | tuple[Rule | None, ...]
 
-    def init(self, tables: Sequence[AnyArray]) -> State:
-        """The state before the first step: all zeros."""
-        shapes = _checks.table_shapes(tables)
+    def init(self, tables: Sequence[AnyArray] | ShardedTables) -> State:
+        """The state before the first step: all zeros, on the devices of its table."""
+        shapes, _, arrays, plan = float_tables(tables)
         slots = tuple(
             {
-                name: jnp.zeros_like(table, jnp.float32, shape=slot_shape)
-                for name, slot_shape in (rule.slot_shapes(shape) if rule else {}).items()
+                name: _zeros_beside(array, len(slot_shape))
+                for name, slot_shape in (rule.slot_shapes(array.shape) if rule else {}).items()
             }
-            for rule, table, shape in zip(
-                self.rule_of_each(len(shapes)), tables, shapes, strict=True
-            )
+            for rule, array in zip(self._rule_of_each_array(len(shapes), plan), arrays, strict=True)
         )
-        return State(jnp.zeros((), jnp.int32), slots)
+        return State(_zero_count(arrays), slots)
 
     def apply(self, grad: SparseGrad, state: State, tables: Tables) -> tuple[Tables, State]:
         """Takes one step.
@@ -75,6 +78,8 @@ class Optimizer:
         gradient is NaN or infinite is left as it was. An eager call raises `BadValueError` for
         either; compiled code records it for `jax_tbe.check`.
 
+        Inside `shard_map`, it refuses anything that could make replicas of the tables differ.
+
         Returns:
           `(tables, state)`.
         """
@@ -83,27 +88,34 @@ class Optimizer:
                 f"grad: expected the SparseGrad from sparse_vjp's pullback, got {describe(grad)}"
             )
         op, operands = self.update_call(grad, state, tables)
+        arrays: list[Any] = list(tables.arrays if isinstance(tables, ShardedTables) else tables)
+        if _manual.manual_axes():
+            settings = operands[-2 - len(op.arrays)]
+            trained = list(itertools.compress(arrays, op.training))
+            _manual.refuse_drift(trained, grad=grad.terms, state=state, optimizer=settings)
         _, count, *updated = op(*operands)
-        results = iter(updated)
-        new_tables, new_slots = list(tables), list(state.slots)
-        for t, rule in enumerate(self.rule_of_each(len(tables))):
+        results, slots = iter(updated), list(state.slots)
+        for a, rule in enumerate(self._rule_of_each_array(len(op.shapes), op.plan)):
             if rule:
-                new_tables[t] = next(results)
-                new_slots[t] = {name: next(results) for name in rule.slot_shapes(op.shapes[t])}
-        return _like(tables, new_tables), State(count, _like(state.slots, new_slots))
+                arrays[a] = next(results)
+                slots[a] = {name: next(results) for name in rule.slot_shapes(arrays[a].shape)}
+        state = State(_manual.common_count(count, state.count), _like(state.slots, slots))
+        return ShardedTables(tuple(arrays), op.plan) if op.plan else _like(tables, arrays), state  # type: ignore[return-value]
 
     def update_call(
-        self, grad: SparseGrad, state: State, tables: Sequence[AnyArray]
+        self, grad: SparseGrad, state: State, tables: Sequence[AnyArray] | ShardedTables
     ) -> tuple[_ops.Update, list[Any]]:
         """The kernel call that `apply` makes, and its operands."""
-        shapes = _checks.table_shapes(tables)
+        shapes, _, stored, plan = float_tables(tables)
         if shapes != grad.shapes:
             raise ValueError(
                 f"tables: expected the shapes that grad is for, {list(grad.shapes)}, "
                 f"got {list(shapes)}"
             )
-        rules = self.rule_of_each(len(shapes))
-        slot_shapes = [r.slot_shapes(s) if r else {} for r, s in zip(rules, shapes, strict=True)]
+        rules = self._rule_of_each_array(len(shapes), plan)
+        slot_shapes = [
+            r.slot_shapes(x.shape) if r else {} for r, x in zip(rules, stored, strict=True)
+        ]
         _check_state(state, slot_shapes)
 
         numbers = {rule: i for i, rule in enumerate(dict.fromkeys(filter(None, rules)))}
@@ -117,10 +129,10 @@ class Optimizer:
         arrays = [
             jnp.asarray(array)
             for t in trained
-            for array in (tables[t], *(state.slots[t][name] for name in slot_shapes[t]))
+            for array in (stored[t], *(state.slots[t][name] for name in slot_shapes[t]))
         ]
         avals = tuple(Aval(array.shape, array.dtype) for array in arrays)
-        op = _ops.Update(shapes, grad.readings, len(numbers), training, avals)
+        op = _ops.Update(shapes, grad.readings, len(numbers), training, avals, plan)
         settings = _settings(list(numbers), state.count)
         return op, [*grad.operands(), settings, state.count, *arrays]
 
@@ -134,6 +146,16 @@ class Optimizer:
                 f"got {tables}"
             )
         return self.rules
+
+    def _rule_of_each_array(self, tables: int, plan: Plan | None) -> tuple[Rule | None, ...]:
+        rules = self.rule_of_each(tables)
+        for first, *others in plan.members if plan else ():
+            if unlike := [t for t in others if rules[t] is not rules[first]]:
+                raise ValueError(
+                    f"tables: expected one optimizer for tables {first} and {unlike[0]}, which "
+                    "their plan stacks in one array, got two. Give sharding.plan this optimizer"
+                )
+        return tuple(rules[members[0]] for members in plan.members) if plan else rules
 
 
 def per_table(optimizers: Sequence[Optimizer | None]) -> Optimizer:
@@ -154,6 +176,32 @@ def per_table(optimizers: Sequence[Optimizer | None]) -> Optimizer:
     if not any(rules):
         raise ValueError(f"optimizers: expected at least one that is not None, got {optimizers}")
     return Optimizer(tuple(rules))
+
+
+def _zeros_beside(table: Any, ndim: int) -> jax.Array:
+    """Zeros of the first `ndim` of the table's dimensions, split over devices as those are."""
+    mesh = jax.typeof(table).sharding.mesh
+    if mesh.empty or mesh.manual_axes:
+        return jnp.zeros_like(table, jnp.float32, shape=table.shape[:ndim])
+    if _checks.is_traced(table):
+        return _traced_zeros(table, ndim)
+    sharding = table.sharding.update(spec=PartitionSpec(*table.sharding.spec[:ndim]))
+    return jnp.zeros(table.shape[:ndim], jnp.float32, device=sharding)
+
+
+def _traced_zeros(table: jax.Array, ndim: int) -> jax.Array:
+    """With Auto axes, only a value computed from the table inherits its sharding."""
+    never = (table < 0) & (table > 0)
+    return (never if ndim == 2 else never.any(axis=1)).astype(jnp.float32)
+
+
+def _zero_count(tables: Sequence[Any]) -> jax.Array:
+    """On the tables' mesh, as every later count is, so that a step compiles only once."""
+    table = tables[0]
+    sharding = None if _checks.is_traced(table) else getattr(table, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return jnp.zeros((), jnp.int32, device=NamedSharding(sharding.mesh, PartitionSpec()))
+    return jnp.zeros((), jnp.int32)
 
 
 def _like(model: Any, values: list[Any]) -> Any:

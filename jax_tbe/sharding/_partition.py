@@ -1,0 +1,215 @@
+"""Lowers the primitives to per-device programs when they are compiled for several devices.
+
+Where a plan or Explicit mesh axes say how the tables are split, a program runs in `shard_map`.
+With Auto axes only XLA knows, so `custom_partitioning` builds the program when XLA asks for it.
+A call for one device, or inside a user's `shard_map`, is the plain kernel call.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jax_tbe import _native, _ops, _primitive
+from jax_tbe._primitive import STATUS, Aval, Op, mesh_of
+from jax_tbe.sharding import _programs
+from jax_tbe.sharding._layout import Layout
+from jax_tbe.sharding._programs import Program, Role
+
+Specs = Sequence[PartitionSpec]
+# From the mesh's axis sizes and the operands' specs: a device's function, and its in and out specs.
+Builder = Callable[[Mapping[str, int], Specs], tuple[Callable[..., Any], Specs, Specs]]
+
+
+def _spec(role: Role, ndim: int, layout: Layout) -> PartitionSpec:
+    if isinstance(role, int):
+        return layout.shelves[role].spec(ndim)
+    return PartitionSpec(layout.axes) if role == "batch" else PartitionSpec()
+
+
+def _layout(op: Any, program: Program, sizes: Mapping[str, int], specs: Specs) -> Layout:
+    if isinstance(op, _ops.Norm):
+        return Layout.dealt(sizes, op.shapes)
+    if op.plan:
+        return op.plan.layout
+    found = dict(reversed(list(zip(program.operands, specs, strict=True))))
+    tables = [found.get(t, PartitionSpec()) for t in range(len(op.shapes))]
+    for t, storage in enumerate(op.storages if isinstance(op, _ops.Lookup) else ()):
+        rows, columns = (any(sizes[name] > 1 for name in _names(tables[t], i)) for i in (0, 1))
+        if storage.index_kind and (rows or columns):
+            raise ValueError(f"tables[{t}]: expected a pruned table to be replicated, got a split")
+        if storage.format and columns:
+            raise ValueError(
+                f"tables[{t}]: expected a quantized table's data to be split by row, got its bytes "
+                "split. jax_tbe.sharding.plan splits one by column"
+            )
+    return Layout.of_arrays(sizes, op.shapes, tables, _programs.num_ids(op))
+
+
+def _names(spec: PartitionSpec, dimension: int) -> tuple[str, ...]:
+    entry = (*spec, None, None)[dimension]
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def _builder(op: Op, program: Program, record: bool, avals: Sequence[Any]) -> Builder:
+    def build(sizes: Mapping[str, int], specs: Specs) -> tuple[Callable[..., Any], Specs, Specs]:
+        layout = _layout(op, program, sizes, specs)
+        ins = zip(program.operands, avals, strict=True)
+        outs = zip(program.results, op.results(), strict=True)
+        return (
+            functools.partial(_programs.run_program, program, layout, op, record),
+            [_spec(role, aval.ndim, layout) for role, aval in ins],
+            [PartitionSpec(), *(_spec(role, aval.ndim, layout) for role, aval in outs)],
+        )
+
+    return build
+
+
+def _quantizer(op: _ops.Quantize, record: bool) -> Builder:
+    def build(sizes: Mapping[str, int], specs: Specs) -> tuple[Callable[..., Any], Specs, Specs]:
+        by_row, by_column = _names(specs[0], 0), _names(specs[0], 1)
+        parts = math.prod(sizes[name] for name in by_row + by_column)
+        axes = by_row if op.shape[0] % parts else by_row + by_column
+
+        def body(rows: jax.Array, first: jax.Array) -> list[jax.Array]:
+            first = first + jax.lax.axis_index(axes) * len(rows) if axes else first
+            status, data = _programs.quantize_rows(op, record, rows, first)
+            return [_programs.agreed(status, axes) if axes else status, data]
+
+        spec = PartitionSpec(axes or None)
+        return body, [spec, PartitionSpec()], [PartitionSpec(), spec]
+
+    return build
+
+
+def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> PartitionSpec:
+    """What an array's type says of a sharding."""
+    explicit = mesh.explicit_axes
+    kept = (tuple(name for name in _names(spec, i) if name in explicit) for i in range(len(spec)))
+    return PartitionSpec(*(names or None for names in kept))
+
+
+def _result_types(*operands: Any, op: Op, record: bool) -> list[Aval]:
+    mesh, specs = mesh_of(operands), None
+    if mesh and mesh.explicit_axes and not mesh.manual_axes:
+        given = [aval.sharding.spec for aval in operands]
+        if isinstance(op, _ops.Quantize):
+            specs = _quantizer(op, record)(mesh.shape, given)[2]
+        elif program := _programs.program_of(op, mesh.size):
+            like = dict(reversed(list(zip(program.operands, given, strict=True))))
+            like |= {"whole": PartitionSpec(), "batch": PartitionSpec(mesh.axis_names)}
+            specs = [PartitionSpec(), *(like[role] for role in program.results)]
+            if isinstance(op, _ops.Update):
+                specs[2:] = given[len(given) - len(op.arrays) :]
+        specs = specs and [_explicit_part(mesh, spec) for spec in specs]
+    return _primitive.result_types(op, operands, mesh, specs)
+
+
+def _lower(context: Any, *operands: Any, op: Op, record: bool) -> Any:
+    axis_context, plan = context.module_context.axis_context, getattr(op, "plan", None)
+    devices = axis_context.num_devices if isinstance(axis_context, mlir.ShardingContext) else 1
+    program = _programs.program_of(op, devices) if devices > 1 or plan else None
+    if not program and not (devices > 1 and isinstance(op, _ops.Quantize)):
+        if isinstance(op, _ops.DenseGrad) and op.beside_tables:
+            used = len(operands) - len(op.dtypes)
+            context, operands = context.replace(avals_in=context.avals_in[:used]), operands[:used]
+        return _primitive.lower(context, *operands, op=op, record=record)
+
+    if isinstance(op, _ops.Quantize):
+        build = _quantizer(op, record)
+    else:
+        assert program
+        build = _builder(op, program, record, context.avals_in)
+    mesh = plan.mesh.abstract_mesh if plan else mesh_of(context.avals_in)
+    if plan and plan.mesh.size != devices:
+        raise ValueError(
+            f"tables: expected them on their plan's {plan.mesh.size} devices, got a computation "
+            f"on {devices}. Make them with the plan's `place` or `create`"
+        )
+    if mesh and (plan or isinstance(op, _ops.Norm) or not mesh.auto_axes):
+        call = functools.partial(_in_shard_map, mesh, build)
+    else:
+        call = functools.partial(_when_xla_asks, mesh, op, program, build)
+        context = _on_prime_mesh(context, mesh.axis_sizes if mesh else (devices,))
+    return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+
+
+def _in_shard_map(mesh: AbstractMesh, build: Builder, *operands: jax.Array) -> list[jax.Array]:
+    body, ins, outs = build(mesh.shape, [jax.typeof(x).sharding.spec for x in operands])
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            operands = tuple(
+                jax.reshard(x, _explicit_part(mesh, spec))
+                for x, spec in zip(operands, ins, strict=True)
+            )
+        mapped = jax.shard_map(
+            body, mesh=mesh, in_specs=tuple(ins), out_specs=list(outs), check_vma=False
+        )
+        return mapped(*operands)
+
+
+def _on_prime_mesh(context: Any, sizes: Sequence[int]) -> Any:
+    """The lowering context, with a mesh on which `custom_partitioning` can name any sharding.
+
+    Only the mesh's shape matters: a program numbers devices by their place in the computation.
+    """
+    primes = []
+    for size in sizes:
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                primes.append(factor)
+                size //= factor
+    names = tuple(f"jax_tbe_{i}" for i in range(len(primes)))
+    module = context.module_context
+    axis_context = dataclasses.replace(
+        module.axis_context,
+        device_assignment=(jax.devices()[0],) * math.prod(primes),
+        abstract_mesh=AbstractMesh(tuple(primes), names, (AxisType.Auto,) * len(primes)),
+    )
+    return context.replace(module_context=module.replace(axis_context=axis_context))
+
+
+def _when_xla_asks(
+    mesh: AbstractMesh | None, op: Op, program: Program | None, build: Builder, *operands: Any
+) -> list[jax.Array]:
+    results = [STATUS, *op.results()]
+
+    def partition(primes: Any, arguments: Any, _: Any) -> Any:
+        body, ins, outs = build(primes.shape, [x.sharding.spec for x in arguments])
+        shardings = ([NamedSharding(primes, spec) for spec in specs] for specs in (outs, ins))
+        return primes, body, next(shardings), tuple(next(shardings))
+
+    # Shardy passes a split on between the dimensions that share a name: from a table to its state,
+    # its update and its gradient.
+    def factors(name: str, role: Any, shape: tuple[int, ...]) -> ArrayMapping:
+        names = [
+            f"{f't{role}' if isinstance(role, int) else name}_{i}_{n}" for i, n in enumerate(shape)
+        ]
+        return ArrayMapping(*names)
+
+    ins, outs = (program.operands, program.results) if program else ([0, "whole"], [0])
+    rule = SdyShardingRule(
+        tuple(factors(f"in{i}", ins[i], x.shape) for i, x in enumerate(operands)),
+        tuple(factors(f"out{i}", ["whole", *outs][i], x.shape) for i, x in enumerate(results)),
+    )
+    call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
+    call.def_partition(partition, sharding_rule=rule)
+    status, *values = call(*operands)
+    for i, role in enumerate(outs):
+        if role == "batch" and mesh and not mesh.explicit_axes:
+            by_example = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+            values[i] = jax.lax.with_sharding_constraint(values[i], by_example)
+    return [status, *values]
+
+
+for _op in (_ops.Lookup, _ops.WeightGrad, _ops.DenseGrad, _ops.Norm, _ops.Update, _ops.Quantize):
+    _op.primitive.def_abstract_eval(_result_types)
+    for _platform in _native.BACK_ENDS:
+        mlir.register_lowering(_op.primitive, _lower, platform=_platform)
