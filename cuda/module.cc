@@ -23,6 +23,10 @@ struct Platform {
               return *memory;
             }));
   }
+
+  static void RunOnHost(Frame& frame, cudaStream_t stream, ffi::ScratchAllocator&) {
+    ExecuteOnHost(frame, stream);
+  }
 };
 
 }  // namespace

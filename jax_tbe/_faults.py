@@ -54,5 +54,7 @@ def check() -> None:
     """
     wait_for_dispatched_work()
     messages = [module.take_fault() for module in _native.BACK_ENDS.values()]
+    if hasattr(_native.cpu, "store"):
+        _native.cpu.store.raise_recorded()  # First, since its NaNs may have caused the others.
     if any(messages):
         raise BadValueError("; ".join(filter(None, messages)))

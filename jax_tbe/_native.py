@@ -32,6 +32,7 @@ except ImportError as error:
     _cuda_absence = cpu.CUDA_ABSENCE or f"its CUDA module did not load ({error})"
 else:
     _register("cuda", "CUDA", _jax_tbe_cuda)
+    _jax_tbe_cuda.set_host_entry(cpu.store.HOST_ENTRY)
     atexit.register(_jax_tbe_cuda.collect_faults)  # Logs a fault of the very last call.
 
 

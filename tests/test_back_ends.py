@@ -14,9 +14,11 @@ pytestmark = pytest.mark.host_only
 HAS_CUDA = "cuda" in _native.BACK_ENDS
 
 
-def lower_everything(platform):
+def lower_everything(platform, path):
     case = cases.make(weighted=True)
     optimizer = tbe.optim.adam(0.1)
+
+    store = tbe.ssd.Store(path, [tbe.ssd.Table(4)])
 
     def everything(tables, bags):
         output, pullback = tbe.sparse_vjp(tables, bags, weights_grad=True)
@@ -25,6 +27,7 @@ def lower_everything(platform):
         served = tbe.update_rows(tbe.quantize(tables[0], "int4"), [0], tables[0][:1])
         return (
             tbe.select_features(bags, [1]),
+            store.lookup(tbe.Bags(tbe.ssd.keys([1]), [0, 1], batch_size=1)),
             served,
             updated,
             d_weights,
@@ -37,17 +40,17 @@ def lower_everything(platform):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_a_lowered_program_calls_exactly_the_targets_that_the_module_exports(platform):
+def test_a_lowered_program_calls_exactly_the_targets_that_the_module_exports(platform, tmp_path):
     if platform == "cuda" and not HAS_CUDA and not os.environ.get("JAX_TBE_EXPECT_CUDA"):
         pytest.skip("built without CUDA")
-    called = set(re.findall(r"custom_call @(\w+)", lower_everything(platform)))
+    called = set(re.findall(r"custom_call @(\w+)", lower_everything(platform, tmp_path)))
     assert called == set(_native.BACK_ENDS[platform].targets())
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="built with CUDA")
-def test_a_missing_cuda_back_end_names_the_install_command():
+def test_a_missing_cuda_back_end_names_the_install_command(tmp_path):
     with pytest.raises(NotImplementedError, match=r"pip install \. -Ccmake.define.JAX_TBE_CUDA=ON"):
-        lower_everything("cuda")
+        lower_everything("cuda", tmp_path)
 
 
 @pytest.mark.subprocess

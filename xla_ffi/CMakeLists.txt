@@ -9,6 +9,17 @@ set_source_files_properties(cpu/module.cc PROPERTIES COMPILE_DEFINITIONS
   "TBE_CUDA_ABSENCE=\"${tbe_cuda_absence}\"")
 install(TARGETS _jax_tbe_cpu LIBRARY DESTINATION .)
 
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  include(store/sources.cmake)
+  list(TRANSFORM tbe_store_engine PREPEND store/)
+  add_library(tbe_store OBJECT ${tbe_store_engine} store/calls.cc store/file.cc store/registry.cc)
+  target_link_libraries(tbe_store PRIVATE tbe_options)
+  target_compile_options(tbe_store PRIVATE $<$<CONFIG:Release>:-O2>)
+  set_target_properties(tbe_store PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_sources(_jax_tbe_cpu PRIVATE store/bindings.cc)
+  target_link_libraries(_jax_tbe_cpu PRIVATE tbe_store)
+endif()
+
 # One copy of the inner loops, for one instruction set. Further arguments are compiler flags.
 function(add_kernels variant name lanes)
   add_library(tbe_${variant} OBJECT cpu/simd/kernels.cc)

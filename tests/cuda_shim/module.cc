@@ -23,6 +23,8 @@ struct Platform {
               return std::memset(blocks.emplace_back(new char[bytes]).get(), 0xff, bytes);
             }));
   }
+
+  static void RunOnHost(Frame& frame) { ExecuteOnHost(frame, nullptr); }
 };
 
 }  // namespace

@@ -103,7 +103,14 @@ struct MoveCall : Call {
   explicit MoveCall(Frame& frame);
 };
 
+// Any call to an SSD store. It always runs on the CPU, where xla_ffi/store/calls.cc reads it.
+struct StoreCall {
+  static constexpr const char* kTarget = "jax_tbe_store";
+};
+// How another platform's module reaches that code, with a frame in the CPU's memory.
+using HostEntry = void (*)(Frame&);
+
 using Calls = TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall,
-                       QuantizeCall, FindRowsCall, MoveCall>;
+                       QuantizeCall, FindRowsCall, MoveCall, StoreCall>;
 
 }  // namespace tbe

@@ -43,6 +43,8 @@ TBE_INLINE FaultKind KindOf(FaultKey key) {
   return key == kNoFault ? FaultKind::kNone : static_cast<FaultKind>(key >> 56);
 }
 
+TBE_INLINE int64_t OwnerOf(FaultKey key) { return (key >> 32) & 0xffffff; }
+
 TBE_INLINE bool SpoilsBatch(FaultKey key) { return key < MakeFault(FaultKind::kGradient, 0, 0); }
 
 // Every call's first result. All zeros means success.
@@ -69,7 +71,7 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout, const Move& move) {
   Fault fault{};
   fault.kind = KindOf(key);
   if (key == kNoFault) return fault;
-  const int64_t owner = (key >> 32) & 0xffffff;
+  const int64_t owner = OwnerOf(key);
   fault.place = key & 0xffffffff;
   if (fault.kind != FaultKind::kOffset && fault.kind != FaultKind::kId) {
     fault.table = owner;

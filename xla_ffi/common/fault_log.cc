@@ -76,7 +76,7 @@ std::string Describe(const Fault& f) {
           "fit the format (65504 at most where those are float16), got a NaN, an infinity or ",
           "larger values");
     case FaultKind::kGradient:
-      return Text("the gradient of row ", f.place, " of table ", f.table,
+      return Text("the gradient of row ", static_cast<uint64_t>(f.place), " of table ", f.table,
                   " is NaN, infinite or too large to square; no such row was written");
   }
   return "no error";

@@ -9,8 +9,8 @@ namespace tbe {
 namespace {
 
 std::string Show(Dtype dtype, std::span<const int64_t> shape) {
-  static constexpr const char* kNames[] = {"int32",   "int64", "float32",    "bfloat16",
-                                           "float16", "uint8", "unsupported"};
+  static constexpr const char* kNames[] = {"int32",   "int64", "float32", "bfloat16",
+                                           "float16", "uint8", "uint32",  "unsupported"};
   std::string text = Text(kNames[static_cast<int>(dtype)], "[");
   for (size_t i = 0; i < shape.size(); ++i) text += Text(i ? ", " : "", shape[i]);
   return text + "]";

@@ -10,7 +10,7 @@
 
 namespace tbe {
 
-enum class Dtype { kInt32, kInt64, kFloat32, kBFloat16, kFloat16, kUint8, kOther };
+enum class Dtype { kInt32, kInt64, kFloat32, kBFloat16, kFloat16, kUint8, kUint32, kOther };
 
 struct Buffer {
   void* data;
@@ -37,6 +37,10 @@ class Frame {
   bool Flag(const char* name) { return Integer(name, 0, 1) != 0; }
   // Checks that nothing is left over.
   void Finish() const;
+
+  // All of the buffers, for moving them to other memory before any is read.
+  std::span<Buffer> operands() { return operands_; }
+  std::span<Buffer> results() { return results_; }
 
  private:
   std::vector<Buffer> operands_, results_;

@@ -22,6 +22,7 @@ inline Buffer ToBuffer(ffi::AnyBuffer buffer) {
                       : type == ffi::BF16 ? Dtype::kBFloat16
                       : type == ffi::F16  ? Dtype::kFloat16
                       : type == ffi::U8   ? Dtype::kUint8
+                      : type == ffi::U32  ? Dtype::kUint32
                                           : Dtype::kOther;
   return {buffer.untyped_data(),
           dtype,
@@ -42,16 +43,21 @@ inline Frame ToFrame(ffi::RemainingArgs args, ffi::RemainingRets rets,
 }
 
 // A `Platform` has Bind(binding), which asks XLA for the context that its kernels need, and
-// Run(call, context...) for each of Calls. No exception passes into XLA.
+// Run(call, context...) for each of Calls, except that a StoreCall goes to RunOnHost(frame,
+// context...). No exception passes into XLA.
 template <class Platform, class CallType>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* call_frame) {
   const auto run = [](ffi::RemainingArgs args, ffi::RemainingRets rets,
                       ffi::Span<const int64_t> spec, auto... context) -> ffi::Error {
     try {
       Frame frame = ToFrame(args, rets, spec);
-      const CallType call(frame);
-      frame.Finish();
-      Platform::Run(call, context...);
+      if constexpr (std::is_same_v<CallType, StoreCall>) {
+        Platform::RunOnHost(frame, context...);
+      } else {
+        const CallType call(frame);
+        frame.Finish();
+        Platform::Run(call, context...);
+      }
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(Text(CallType::kTarget, ": ", error.what()));

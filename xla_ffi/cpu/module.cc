@@ -10,6 +10,8 @@
 #include "xla_ffi/common/handlers.h"
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/ops.h"
+#include "xla_ffi/store/bindings.h"
+#include "xla_ffi/store/calls.h"
 
 namespace tbe::cpu {
 namespace {
@@ -22,13 +24,22 @@ struct Platform {
     return std::move(binding).template Ctx<ffi::ThreadPool>();
   }
 
+  static Threads ThreadsOf(ffi::ThreadPool& pool) {
+    return {std::max<int64_t>(pool.num_threads(), 1),
+            [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  }
+
   template <class CallType>
   static void Run(const CallType& call, ffi::ThreadPool& pool) {
-    const Threads threads(std::max<int64_t>(pool.num_threads(), 1),
-                          [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
-    const Fault fault = Explain(Execute(call, threads), call.layout(), call.move);
+    const Fault fault = Explain(Execute(call, ThreadsOf(pool)), call.layout(), call.move);
     Write(call.status, fault);
     if (call.record) RecordFault(fault);
+  }
+
+  static void RunOnHost([[maybe_unused]] Frame& frame, [[maybe_unused]] ffi::ThreadPool& pool) {
+#if defined(__linux__)
+    store::Serve(frame, ThreadsOf(pool));
+#endif
   }
 };
 
@@ -68,6 +79,9 @@ NB_MODULE(_jax_tbe_cpu, m) {
   m.def("optimizers", DescribeOptimizers);
   m.def("describe", DescribeStatus);
   m.def("take_fault", TakeFault);
+#if defined(__linux__)
+  store::DefineModule(m.def_submodule("store"));
+#endif
 }
 
 }  // namespace tbe::cpu

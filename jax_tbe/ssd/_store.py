@@ -1,0 +1,452 @@
+"""`Store`: a directory of tables."""
+
+import contextlib
+import os
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jax_tbe import _checks
+from jax_tbe._bags import Bags
+from jax_tbe._checks import describe
+from jax_tbe._faults import BadValueError, wait_for_dispatched_work
+from jax_tbe._keys import Keys, as_keys
+from jax_tbe.optim._optimizer import Optimizer
+from jax_tbe.ssd import _loading
+from jax_tbe.ssd._engine import StoreError, as_parts, engine
+from jax_tbe.ssd._model import ModelCalls
+from jax_tbe.ssd._table import (
+    Layout,
+    Table,
+    bucket_range,
+    check_schema,
+    checked_tables,
+    schema_of,
+    stored_layouts,
+)
+from jax_tbe.ssd._view import LazyRows, View
+
+_NO_LIMIT = 2**62
+
+
+class Rows(NamedTuple):
+    """What `Store.read` returns.
+
+    Attributes:
+      weights: `[keys, dim]`.
+      state: the optimizer's, by the names of `State.slots`.
+      found: which keys have rows. The others get their first values.
+    """
+
+    weights: np.ndarray
+    state: dict[str, np.ndarray]
+    found: np.ndarray
+
+
+class Stats(NamedTuple):
+    """A store's size, and its work since it was opened or restored.
+
+    Attributes:
+      rows: keys with a row.
+      waiting_keys: keys that are counted, but not yet admitted.
+      hits: ids of lookups whose rows were already in the cache.
+      misses: rows that lookups had to read or make.
+      rows_read: from the files.
+      rows_prefetched: rows that `prefetch` asked the disk for.
+      cache_bytes: in use.
+      index_bytes: of memory.
+      live_bytes: the least that the files could take.
+      disk_bytes: what they do take, without what only snapshots or views keep.
+      bytes_written: to the files, by training and by reclaiming.
+    """
+
+    rows: int
+    waiting_keys: int
+    hits: int
+    misses: int
+    rows_read: int
+    rows_prefetched: int
+    cache_bytes: int
+    index_bytes: int
+    live_bytes: int
+    disk_bytes: int
+    bytes_written: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+
+class Store(ModelCalls):
+    """Tables with a row for every 64-bit key, in a directory, behind a cache in memory.
+
+    `lookup`, `sparse_vjp` and `apply` also work under `jit`. The other calls do not, and all but
+    `prefetch` first wait for every dispatched step. Nothing lasts until `commit` or `close`.
+
+    Args:
+      path: the store's directory. If it is empty or missing, a store is made there.
+      tables: their descriptions.
+      optimizer: from `jax_tbe.optim`. Its kind is fixed when the store is made, and its settings
+        are not. None allows all but `apply`.
+      cache_bytes: for rows in memory. A batch that needs more takes more, while it runs.
+      seed: of the keys' first values.
+      read_only: refuses all changes, and lets other readers open the store too.
+
+    Raises:
+      StoreError: if the directory is in use, is damaged, or holds something else.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        tables: Sequence[Table],
+        *,
+        optimizer: Optimizer | None = None,
+        cache_bytes: int = 1 << 30,
+        seed: int = 0,
+        read_only: bool = False,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise TypeError(f"path: expected a directory's path, got {describe(path)}")
+        if not isinstance(optimizer, Optimizer | None):
+            raise TypeError(f"optimizer: expected one of jax_tbe.optim, got {describe(optimizer)}")
+        self.path = Path(path).expanduser().resolve()
+        self.tables, self.optimizer = checked_tables(tables), optimizer
+        self.seed = _checks.integer("seed", seed, 0, 2**64 - 1)
+        self.read_only = bool(read_only)
+        cache_bytes = _checks.integer("cache_bytes", cache_bytes, 0, _NO_LIMIT)
+        parent = self.path.parent
+        if parent.name == "snapshots" and (parent.parent / "MANIFEST").exists() and not read_only:
+            raise ValueError(f"read_only: expected True for the snapshot {self.path}, got False")
+
+        stored = engine().schema_at(bytes(self.path))
+        self._layouts = self._plan_layouts(stored)
+        shapes = [layout.native(self.seed, t) for t, layout in enumerate(self._layouts)]
+        schema = schema_of(self._layouts, self.seed)
+        if stored:
+            check_schema(str(self.path), schema, stored)
+        elif not read_only:
+            parent.mkdir(parents=True, exist_ok=True)
+        self._native = engine().Store(
+            bytes(self.path), stored or schema, shapes, cache_bytes, self.read_only
+        )
+        self._number = self._native.number
+        self._abandon = weakref.finalize(self, _abandon, self._native, self.path)
+
+    def _plan_layouts(self, stored: str | None) -> list[Layout]:
+        if self.optimizer is None:
+            return stored_layouts(self.tables, stored or schema_of([], 0))
+        layouts = []
+        for table, rule in zip(
+            self.tables, self.optimizer.rule_of_each(len(self.tables)), strict=True
+        ):
+            shapes = rule.slot_shapes((0, table.dim)) if rule else {}
+            slots = tuple((name, len(shape) == 1) for name, shape in shapes.items())
+            layouts.append(Layout(table, rule.name if rule else None, slots))
+        return layouts
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps taken."""
+        return self._settled().step()
+
+    def stats(self, table: int | None = None) -> Stats:
+        """Of one table, or summed over all."""
+        each = self._settled().stats()
+        return Stats(*map(sum, zip(*(each[t] for t in self._numbers(table)), strict=True)))
+
+    def prefetch(self, bags: Bags, *, feature_tables: Sequence[int] | None = None) -> None:
+        """Starts reading a later batch's rows from the disk, and returns at once."""
+        if not isinstance(bags, Bags) or _checks.is_traced(*jax.tree.leaves(bags)):
+            raise TypeError(f"bags: expected a jax_tbe.Bags, outside jit, got {describe(bags)}")
+        reading, _ = self._plan(bags, feature_tables, "sum", False, False)
+        keys = np.asarray(Keys(bags.ids))
+        bounds = np.asarray(bags.offsets)[np.cumsum([0, *reading.batch_sizes])]
+        for f, table in enumerate(reading.feature_tables):
+            self._native.prefetch(table, keys[bounds[f] : bounds[f + 1]])
+
+    def commit(self) -> None:
+        """Makes every dispatched step durable, all at once.
+
+        Raises:
+          BadValueError, StoreError: what a compiled call to this store has recorded, in which
+            case nothing is committed. That call changed no row in part, so committing again works.
+        """
+        self._checked().commit()
+
+    def compact(self) -> None:
+        """Commits, then waits until reclaiming has freed all that it is going to."""
+        self.commit()
+        self._native.settle()
+
+    def close(self, *, commit: bool = True) -> None:
+        """Commits, unless told not to, and frees the directory. Closing again does nothing.
+
+        A failure that a compiled call has recorded is raised after the commit. If the commit
+        itself fails, the store stays open, so that it can be tried again.
+        """
+        if not self._abandon.alive:
+            return
+        if commit and not self.read_only:
+            self._settled().commit()
+            with contextlib.suppress(StoreError):  # Everything is safe, and only takes more room.
+                self._native.settle()
+        else:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._settled()
+        self._abandon.detach()
+        self._native.close()
+        with contextlib.suppress(*(() if commit else (BadValueError, StoreError, MemoryError))):
+            self._native.raise_recorded()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close(commit=kind is None)
+        finally:
+            self.close(commit=False)
+
+    def snapshot(self, name: str) -> None:
+        """Commits, and keeps that commit under a new name. No row is copied."""
+        self._checked().snapshot(_name(name))
+
+    def snapshots(self) -> list[str]:
+        """Their names, sorted."""
+        return self._native.snapshots()
+
+    def restore(self, name: str) -> None:
+        """Goes back to a snapshot, step count included, and commits that. The snapshots stay."""
+        self._settled().restore(_name(name))
+
+    def delete_snapshot(self, name: str) -> None:
+        """Frees the files that only this snapshot keeps."""
+        self._native.delete_snapshot(_name(name))
+
+    def evict(
+        self,
+        *,
+        max_age: int | None = None,
+        min_count: int | None = None,
+        max_rows: int | None = None,
+        table: int | None = None,
+    ) -> int:
+        """Drops rows, and returns how many. A dropped key starts again from its first value.
+
+        Args:
+          max_age: drops the keys that none of this many last steps has trained or written.
+          min_count: drops those that training has met fewer times.
+          max_rows: then drops the longest unused, until each table has at most this many rows.
+          table: the only table to look at. By default, all.
+        """
+        limits = (
+            _NO_LIMIT if max_age is None else _checks.integer("max_age", max_age, 1, _NO_LIMIT) - 1,
+            0
+            if min_count is None
+            else _checks.integer("min_count", min_count, 0, engine().MOST_SEEN),
+            _NO_LIMIT if max_rows is None else _checks.integer("max_rows", max_rows, 0, _NO_LIMIT),
+        )
+        native = self._settled()
+        return sum(native.evict(t, *limits) for t in self._numbers(table))
+
+    def read(self, keys: ArrayLike | Keys, table: int | None = None) -> Rows:
+        """Some rows of a table, which need not be named if it is the only one."""
+        number, ids = self._only(table), _flat_keys("keys", keys)
+        layout = self._layouts[number]
+        weights, *state = arrays = [np.empty(*array) for array in layout.arrays(len(ids))]
+        found = np.empty(len(ids), np.bool_)
+        self._settled().read(number, ids, as_parts([*arrays]), found)
+        return Rows(weights, dict(zip(dict(layout.slots), state, strict=True)), found)
+
+    def write(
+        self,
+        keys: ArrayLike | Keys,
+        weights: ArrayLike,
+        state: Mapping[str, ArrayLike] | None = None,
+        table: int | None = None,
+    ) -> None:
+        """Makes or replaces rows. Of equal keys, the last wins.
+
+        Their optimizer state, if not given, and their counts start again from zero.
+        """
+        number, ids = self._only(table), _flat_keys("keys", keys)
+        layout = self._layouts[number]
+        arrays = _loading.checked_arrays("", layout, len(ids), weights, state)
+        spec = layout.table
+        if spec.bucket_size or len(spec.owned) < spec.num_buckets:  # Before any is written.
+            buckets = spec.bucket_of(ids)
+            self.read(ids[(buckets < spec.owned.start) | (buckets >= spec.owned.stop)][:1], number)
+        history = self.step, 0
+        _loading.write_rows(self._native, number, layout, ids, arrays, history, own_only=False)
+
+    def view(self, buckets: range | None = None) -> list[View]:
+        """Every table as it is now, cached updates included; or only some of their buckets."""
+        picture = self._checked().picture()
+        return [self._view(picture, t, buckets) for t in self._numbers(None)]
+
+    def changes_since(self, snapshot: str) -> list[View]:
+        """For each table, the rows made or changed since a snapshot, and the keys deleted."""
+        old = self._native.snapshot_picture(_name(snapshot))
+        picture = self._checked().picture()
+        return [self._view(picture, t, None, since=old) for t in self._numbers(None)]
+
+    def split_embedding_weights(self) -> tuple[list[LazyRows], list[np.ndarray], list[np.ndarray]]:
+        """`(weights, ids, counts)`: lists with that part of each table's `View`."""
+        views = self.view()
+        return [v.weights for v in views], [v.ids for v in views], [v.counts for v in views]
+
+    def split_optimizer_state(
+        self,
+    ) -> tuple[list[dict[str, LazyRows]], list[np.ndarray], list[np.ndarray]]:
+        """`(state, ids, counts)`, likewise."""
+        views = self.view()
+        return [v.state for v in views], [v.ids for v in views], [v.counts for v in views]
+
+    def load(
+        self,
+        weights: Sequence[Any],
+        ids: Sequence[ArrayLike],
+        counts: Sequence[ArrayLike] | None = None,
+        *,
+        state: Sequence[Mapping[str, Any]] | None = None,
+        step: int | None = None,
+    ) -> int:
+        """Writes the exported rows that lie in this store's buckets, and returns how many.
+
+        Rows are read a slice at a time, and slices that are all another store's are not read.
+
+        Args:
+          weights: for each table, anything with a shape that can be sliced by row.
+          ids: for each table, each row's key.
+          counts: for each table, the rows in each bucket. Only their sums are checked.
+          state: for each table, its optimizer state. By default, zeros.
+          step: the step count to take on. It must come with `state`.
+        """
+        if state is not None and step is None:
+            raise ValueError("step: expected the step count that `state` belongs to, got None")
+        if step is not None:
+            step = _checks.integer("step", step, 0, 2**31 - 1)
+        given = {"weights": weights, "ids": ids, "counts": counts, "state": state}
+        for name, each in given.items():
+            listed = isinstance(each, list | tuple) and len(each) == len(self.tables)
+            if not listed and (each is not None or name in ("weights", "ids")):
+                raise ValueError(
+                    f"{name}: expected a list with one for each of {len(self.tables)} tables, "
+                    f"got {describe(each)}"
+                )
+        jobs = []
+        for t, layout in enumerate(self._layouts):
+            keys = _flat_keys(f"ids[{t}]", ids[t])
+            if counts is not None and (total := np.sum(counts[t])) != len(keys):
+                raise ValueError(f"counts[{t}]: expected a sum of {len(keys)}, got {total}")
+            own_state = None if state is None else state[t]
+            arrays = _loading.checked_arrays(f"[{t}]", layout, len(keys), weights[t], own_state)
+            jobs.append((t, layout, keys, arrays))
+        step = self.step if step is None else step
+        self._settled().set_step(step)
+        return sum(_loading.write_rows(self._native, *j, (step, 0), own_only=True) for j in jobs)
+
+    def load_from(self, source: "Store") -> int:
+        """Copies what another store holds of this one's buckets, and returns how many rows.
+
+        That is all that training goes on from: weights, optimizer state, ages, counts, the keys
+        that wait for admission, and the step count.
+        """
+        if not isinstance(source, Store) or source is self:
+            raise TypeError(f"source: expected another Store, got {describe(source)}")
+        whole = [
+            schema_of([layout.whole() for layout in store._layouts], store.seed)
+            for store in (self, source)
+        ]
+        check_schema(str(source.path), *whole)
+        picture, written = source._checked().picture(), 0
+        if self.step not in (0, picture.step):
+            raise ValueError(f"source: expected one at step {self.step}, got step {picture.step}")
+        self._native.set_step(picture.step)
+        for t, layout in enumerate(self._layouts):
+            owned = layout.table.owned
+            for with_rows in (False, True):
+                native = source._native.view(picture, t, with_rows, owned[0], owned[-1])
+                view = View(picture.step, owned, np.zeros(0, np.uint64), layout, native)
+                arrays = [view.weights, *view.state.values()] if with_rows else []
+                history = view.last_step, view.seen
+                written += with_rows * _loading.write_rows(
+                    self._native, t, layout, view.ids, arrays, history, own_only=False
+                )
+        return written
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}{', closed' * (not self._abandon.alive)})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Store cannot be copied or pickled. Take a snapshot, or open its path")
+
+    def _view(self, picture: Any, table: int, buckets: range | None, since: Any = None) -> View:
+        layout = self._layouts[table]
+        buckets = bucket_range("buckets", buckets, layout.table.owned)
+        native, *old = (
+            self._native.view(of, table, True, buckets[0], buckets[-1])
+            for of in (picture, since)
+            if of
+        )
+        deleted = native.subtract(*old) if old else np.zeros(0, np.uint64)
+        return View(picture.step, buckets, deleted, layout, native)
+
+    def _settled(self) -> Any:
+        """The native store, once every dispatched step has run."""
+        if _checks.is_traced(jax.lax.neg(np.int32(0))):
+            raise TypeError(
+                "of a Store's calls, only lookup, sparse_vjp and apply work under jit. This one "
+                "would run once, while the function is traced: call it outside"
+            )
+        wait_for_dispatched_work()
+        return self._native
+
+    def _checked(self) -> Any:
+        self._settled().raise_recorded()
+        return self._native
+
+    def _numbers(self, table: int | None) -> Sequence[int]:
+        return range(len(self.tables)) if table is None else [self._only(table)]
+
+    def _only(self, table: int | None) -> int:
+        last = len(self.tables) - 1
+        return 0 if table is None and last == 0 else _checks.integer("table", table, 0, last)
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str) or not name.isprintable():
+        raise TypeError(f"name: expected printable text, got {describe(name)}")
+    return name
+
+
+def _flat_keys(name: str, keys: Any) -> np.ndarray:
+    is_ready = isinstance(keys, np.ndarray) and keys.dtype == np.uint64
+    ids = keys if is_ready else np.asarray(as_keys(name, keys))
+    if ids.ndim != 1:
+        raise ValueError(f"{name}: expected a 1-D array, got {describe(ids)}")
+    return np.ascontiguousarray(ids)
+
+
+def _abandon(native: Any, path: Path) -> None:
+    """For a store that is dropped, or is still open at exit."""
+    with contextlib.suppress(StoreError):  # A forked child leaves it alone.
+        if native.has_uncommitted():
+            warnings.warn(
+                f"the store at {path} was not closed, so its changes since the last commit are lost",
+                stacklevel=1,
+            )
+        native.close()

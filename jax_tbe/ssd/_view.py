@@ -1,0 +1,120 @@
+"""`View`: one table at one moment, with rows that are read only when they are indexed."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jax_tbe._checks import describe
+from jax_tbe.ssd._engine import as_parts
+from jax_tbe.ssd._table import Layout
+
+
+class LazyRows:
+    """An array on disk. Indexing reads the rows asked for, and `np.asarray` reads all.
+
+    It stays the same whatever the store does later, and can be read until the store closes.
+    """
+
+    def __init__(self, view: "View", part: int) -> None:
+        self._native, self._part = view._native, part
+        self.shape, self.dtype = view._layout.arrays(len(view))[part]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows, *columns = index if isinstance(index, tuple) and index else (index,)
+        if rows is Ellipsis:
+            return self[:][index]
+        places = self._places(rows)
+        out = np.empty((*places.shape, *self.shape[1:]), self.dtype)
+        self._native.read(places.reshape(-1), as_parts([*[None] * self._part, out]))
+        return out[(*[slice(None)] * places.ndim, *columns)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"LazyRows({self.dtype}{list(self.shape)})"
+
+    def _places(self, rows: Any) -> np.ndarray:
+        count = len(self)
+        if isinstance(rows, slice):
+            return np.arange(*rows.indices(count), dtype=np.int64)
+        places = np.asarray(rows)
+        if places.dtype == np.bool_ and places.shape == (count,):
+            return np.flatnonzero(places)
+        if places.size and (
+            places.dtype.kind not in "iu" or places.min() < -count or places.max() >= count
+        ):
+            raise IndexError(
+                f"expected a slice, a mask or rows under {count}, got {describe(rows)}"
+            )
+        places = places.astype(np.int64)
+        return np.asarray(places + count * (places < 0))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class View:
+    """One table's rows at one moment, sorted by bucket and then by key.
+
+    It takes 40 bytes of memory a row, and keeps the files of that moment on disk while it lives.
+
+    Attributes:
+      step: the steps that the store had taken.
+      buckets: the range of buckets that it covers.
+      deleted: for `Store.changes_since`, the uint64 keys whose rows have gone.
+    """
+
+    step: int
+    buckets: range
+    deleted: np.ndarray
+    _layout: Layout
+    _native: Any
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        """Each row's key, as uint64."""
+        return self._native.keys()
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The rows in each of `buckets`."""
+        buckets = self._layout.table.bucket_of(self.ids).view(np.int64)
+        return np.diff(np.searchsorted(buckets, range(self.buckets.start, self.buckets.stop + 1)))
+
+    @property
+    def weights(self) -> LazyRows:
+        """`[rows, dim]`."""
+        return LazyRows(self, 0)
+
+    @property
+    def state(self) -> dict[str, LazyRows]:
+        """The optimizer's state, by the names of `State.slots`."""
+        return {name: LazyRows(self, 1 + s) for s, (name, _) in enumerate(self._layout.slots)}
+
+    @property
+    def seen(self) -> np.ndarray:
+        """How often training has met each key, up to `2**24 - 1`."""
+        return self._native.seen()
+
+    @property
+    def last_step(self) -> np.ndarray:
+        """What `Store.step` was just after each row was last trained or written."""
+        return self._native.steps()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"View(rows={len(self)}, step={self.step}, buckets={self.buckets})"

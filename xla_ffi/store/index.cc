@@ -1,0 +1,83 @@
+#include "xla_ffi/store/index.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <random>
+
+namespace tbe::store {
+namespace {
+
+// Shares of the cells in use.
+constexpr double kMostLoad = 0.8, kFreshLoad = 0.57, kLeastLoad = 0.52;
+constexpr int64_t kLeastCells = 256;
+
+}  // namespace
+
+uint64_t RandomWord() {
+  static const uint64_t seed = [] {
+    std::random_device device;
+    return uint64_t{device()} << 32 | device();
+  }();
+  static std::atomic<uint64_t> calls;
+  // The process's number keeps forked children apart.
+  return Mix(Mix(seed, getpid()), calls++);
+}
+
+void Index::Reserve(int64_t more) {
+  if (size_ + more > kMostLoad * capacity_) Rebuild(size_ + more);
+}
+
+void Index::Shrink() {
+  if (capacity_ > kLeastCells && size_ < kLeastLoad * capacity_) Rebuild(size_);
+}
+
+// The old cells are given back as the new ones are first touched, so the two never add up.
+void Index::Rebuild(int64_t keys) {
+  const int64_t capacity = std::max<int64_t>(keys / kFreshLoad, kLeastCells);
+  Pages old;
+  old.Grow(capacity * sizeof(Cell));
+  std::swap(old, pages_);
+  const int64_t old_capacity = std::exchange(capacity_, capacity), step = 1 << 18;
+  for (int64_t begin = 0; begin < old_capacity; begin += step) {
+    const int64_t end = std::min(begin + step, old_capacity);
+    for (const Cell *cell = old.As<Cell>() + begin, *stop = old.As<Cell>() + end; cell < stop;
+         ++cell) {
+      if (cell->value != 0) *Probe(cell->key) = *cell;
+    }
+    old.Release(begin * sizeof(Cell), end * sizeof(Cell));
+  }
+}
+
+// Later cells move back into the hole, unless that would put them before their homes.
+void Index::Erase(uint64_t key) {
+  if (Find(key) == 0) return;
+  Cell* const cells = pages_.As<Cell>();
+  int64_t hole = Probe(key) - cells;
+  const auto gap = [&](int64_t from, int64_t to) { return to - from + (to < from) * capacity_; };
+  for (int64_t at = Next(hole); cells[at].value != 0; at = Next(at)) {
+    if (gap(Home(cells[at].key), at) < gap(hole, at)) continue;
+    cells[hole] = cells[at];
+    hole = at;
+  }
+  cells[hole] = {};
+  --size_;
+}
+
+// Its cells hold only places, a quarter of an Index's size, so a batch's stay in the CPU's cache.
+std::vector<int32_t> FirstPlaces(std::span<const uint64_t> keys) {
+  static const uint64_t salt = RandomWord();
+  std::vector<int32_t> firsts(keys.size()), cells(std::bit_ceil(2 * keys.size()), -1);
+  const uint64_t mask = cells.size() - 1;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    uint64_t at = Mix(salt, keys[i]) & mask;
+    while (cells[at] >= 0 && keys[cells[at]] != keys[i]) at = (at + 1) & mask;
+    if (cells[at] < 0) cells[at] = static_cast<int32_t>(i);
+    firsts[i] = cells[at];
+  }
+  return firsts;
+}
+
+}  // namespace tbe::store

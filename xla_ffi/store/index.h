@@ -1,0 +1,77 @@
+// A hash map from 64-bit keys to nonzero 64-bit values, in 20 to 31 bytes a key.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "xla_ffi/common/formats.h"
+#include "xla_ffi/store/pages.h"
+
+namespace tbe::store {
+
+// Unpredictable, and different in each call.
+uint64_t RandomWord();
+
+class Index {
+ public:
+  int64_t size() const { return size_; }
+  int64_t bytes() const { return pages_.bytes(); }
+
+  // 0 if the key is absent.
+  uint64_t Find(uint64_t key) const { return capacity_ ? Probe(key)->value : 0; }
+
+  // Makes room for `more` new keys.
+  void Reserve(int64_t more);
+  // Returns the old value, or 0. There must be room if the key is new.
+  uint64_t Set(uint64_t key, uint64_t value) {
+    Cell* const cell = Probe(key);
+    size_ += cell->value == 0;
+    cell->key = key;
+    return std::exchange(cell->value, value);
+  }
+  void Erase(uint64_t key);
+  // Gives back what erasing has left unused.
+  void Shrink();
+
+  // Calls fn(i) for each i in [0, count), with the cell of key(i) already on its way from memory.
+  template <class Key, class Fn>
+  TBE_INLINE void Each(int64_t count, Key&& key, Fn&& fn) const {
+    constexpr int64_t kAhead = 24;
+    for (int64_t i = -kAhead; i < count; ++i) {
+      if (i + kAhead < count && capacity_) {
+        const Cell* const cell = pages_.As<Cell>() + Home(key(i + kAhead));
+        __builtin_prefetch(cell);
+        __builtin_prefetch(cell + 2);
+      }
+      if (i >= 0) fn(i);
+    }
+  }
+
+ private:
+  struct Cell {
+    uint64_t key, value;
+  };
+
+  // Rises with the hash whatever the capacity, so a rebuild reads and writes in order.
+  int64_t Home(uint64_t key) const {
+    return static_cast<int64_t>(static_cast<__uint128_t>(Mix(salt_, key)) * capacity_ >> 64);
+  }
+  int64_t Next(int64_t at) const { return at + 1 == capacity_ ? 0 : at + 1; }
+  // The key's cell, or the empty one where it belongs.
+  Cell* Probe(uint64_t key) const {
+    Cell* const cells = pages_.As<Cell>();
+    int64_t at = Home(key);
+    while (cells[at].key != key && cells[at].value != 0) at = Next(at);
+    return cells + at;
+  }
+  void Rebuild(int64_t keys);
+
+  Pages pages_;
+  int64_t capacity_ = 0, size_ = 0;
+  uint64_t salt_ = RandomWord();  // So that no set of keys is always slow.
+};
+
+// For each key, the place of the first that equals it.
+std::vector<int32_t> FirstPlaces(std::span<const uint64_t> keys);
+
+}  // namespace tbe::store

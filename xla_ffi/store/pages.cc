@@ -1,0 +1,43 @@
+#include "xla_ffi/store/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "xla_ffi/common/huge_pages.h"
+
+namespace tbe::store {
+namespace {
+
+// Smaller arrays would waste too much of their last huge page.
+constexpr int64_t kHugeFrom = 16 << 20, kHugePageBytes = 2 << 20;
+
+int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Pages::~Pages() {
+  if (data_) munmap(data_, bytes_);
+}
+
+void Pages::Grow(int64_t bytes) {
+  if (bytes <= bytes_) return;
+  bytes = RoundUp(bytes, bytes >= kHugeFrom ? kHugePageBytes : getpagesize());
+  void* const data =
+      data_ ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
+            : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  data_ = data;
+  bytes_ = bytes;
+  // Advice on only a part would split the mapping, which mremap then refuses.
+  if (bytes >= kHugeFrom && HugePagesAllowed()) madvise(data_, bytes_, MADV_HUGEPAGE);
+}
+
+void Pages::Release(int64_t begin, int64_t end) {
+  begin = RoundUp(begin, getpagesize());
+  end -= end % getpagesize();
+  if (begin < end) madvise(As() + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace tbe::store

@@ -1,0 +1,51 @@
+#include "xla_ffi/store/registry.h"
+
+#include <map>
+
+#include "xla_ffi/store/error.h"
+
+namespace tbe::store {
+namespace {
+
+struct Known {
+  std::weak_ptr<Store> store;
+  std::shared_ptr<Recorded> recorded;
+};
+
+std::mutex registry_mutex;
+auto& registry = *new std::map<int64_t, Known>;  // Guarded by registry_mutex.
+int64_t last_number = 0;                         // Likewise.
+auto& recorded_of_none = *new Recorded;
+
+}  // namespace
+
+int64_t Register(const std::shared_ptr<Store>& store) {
+  const std::lock_guard lock(registry_mutex);
+  registry[++last_number] = {store, store->recorded()};
+  return last_number;
+}
+
+std::shared_ptr<Store> Registered(int64_t number) {
+  const std::lock_guard lock(registry_mutex);
+  const auto found = registry.find(number);
+  auto store = found == registry.end() ? nullptr : found->second.store.lock();
+  if (!store) throw Error("the store that this program was compiled for is closed");
+  return store;
+}
+
+void RecordFailure(int64_t number, std::exception_ptr failure) {
+  const std::lock_guard lock(registry_mutex);
+  const auto found = registry.find(number);
+  (found == registry.end() ? recorded_of_none : *found->second.recorded).Add(failure);
+}
+
+void RaiseAnyRecorded() {
+  const std::lock_guard lock(registry_mutex);
+  for (auto at = registry.begin(); at != registry.end();) {
+    at->second.recorded->Raise();
+    at = at->second.store.expired() ? registry.erase(at) : std::next(at);
+  }
+  recorded_of_none.Raise();
+}
+
+}  // namespace tbe::store

@@ -1,0 +1,104 @@
+// Store::Session, and the sharing of the cache among tables.
+#include <algorithm>
+#include <numeric>
+
+#include "xla_ffi/common/layout.h"
+#include "xla_ffi/store/error.h"
+#include "xla_ffi/store/store.h"
+
+namespace tbe::store {
+namespace {
+
+constexpr int64_t kKeysPerTask = 4096;
+constexpr int64_t kBytesPerKey = 256;  // Finding a key takes about as long as moving this much.
+
+// Small wishes are met, and the rest get equal shares of what is left.
+std::vector<int64_t> Share(int64_t total, const std::vector<int64_t>& wishes) {
+  std::vector<size_t> order(wishes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t i) { return wishes[i]; });
+  std::vector<int64_t> shares(wishes.size());
+  for (size_t n = 0; n < order.size(); ++n) {
+    shares[order[n]] = std::min<int64_t>(wishes[order[n]], total / (order.size() - n));
+    total -= shares[order[n]];
+  }
+  return shares;
+}
+
+}  // namespace
+
+Store::Session::Session(Store& store, bool writes, const cpu::Threads& threads)
+    : store_(store),
+      threads_(threads),
+      lock_(writes ? store.EnterToAppend() : store.Enter(Access::kRead)) {}
+
+Store::Session::~Session() {
+  try {
+    if (store_.broken_.empty()) Trim();
+  } catch (const std::exception&) {
+    // This call's work is done. The next Fetch trims again, and fails before it has begun.
+  }
+}
+
+void Store::Session::Trim() {
+  for (size_t t = 0; t < store_.tables_.size(); ++t)
+    store_.tables_[t]->Trim(store_.quotas_[t], threads_);
+}
+
+std::span<const Request> Store::Session::RequestsOf(int64_t table) const {
+  return std::ranges::equal_range(requests_, table, {}, &Request::table);
+}
+
+void Store::Session::Fetch(std::vector<Request> requests, bool for_lookup) {
+  const auto& tables = store_.tables_;
+  Trim();
+  int64_t keys = 0;
+  std::ranges::stable_sort(requests, {}, &Request::table);
+  for (const auto& [table, first_key, lines, count] : requests) {
+    keys += count;
+    for (int64_t i = 0; i < count; i += kKeysPerTask)
+      requests_.push_back({table, first_key + i, lines + i, std::min(kKeysPerTask, count - i)});
+  }
+  for (const auto& table : tables) table->cache().BeginCall();
+  const cpu::Threads threads = threads_.For(keys * kBytesPerKey);
+  std::vector<std::atomic<bool>> missed(tables.size());
+  threads.Run(requests_.size(), [&](int64_t i) {
+    const Request& request = requests_[i];
+    if (!tables[request.table]->FindCached(request, for_lookup)) missed[request.table] = true;
+  });
+
+  const bool any = std::ranges::any_of(missed, [](const auto& flag) { return flag.load(); });
+  std::vector<StoredTable::Misses> misses(tables.size());
+  (any ? threads : cpu::Threads()).Run(tables.size(), [&](int64_t t) {
+    misses[t] = tables[t]->ListMisses(RequestsOf(t), missed[t], for_lookup);
+  });
+  if (!any) return;
+
+  std::vector<int64_t> wishes(tables.size());
+  for (size_t t = 0; t < tables.size(); ++t) {
+    const int64_t lines =
+        std::max(tables[t]->index().size(), tables[t]->cache().size()) + std::ssize(misses[t].keys);
+    wishes[t] = std::min(lines, kMaxCount / 2) * tables[t]->cache().line_bytes();
+  }
+  const std::vector<int64_t> shares = Share(store_.options_.cache_bytes, wishes);
+  for (size_t t = 0; t < tables.size(); ++t)
+    store_.quotas_[t] = shares[t] / tables[t]->cache().line_bytes();
+  threads_.Run(tables.size(),
+               [&](int64_t t) { tables[t]->Load(misses[t], store_.quotas_[t], threads_); });
+}
+
+void Store::Session::Train(const std::function<bool()>& update) {
+  store_.Irreversibly([&] {
+    if (!update()) return;
+    store_.Changed();
+    store_.step_ = NextCount(store_.step_);
+    const Stamp stamp{store_.version_, static_cast<uint32_t>(store_.step_)};
+    int64_t keys = 0;
+    for (const Request& request : requests_) keys += request.count;
+    threads_.For(keys * kBytesPerKey / 2).Run(store_.tables_.size(), [&](int64_t t) {
+      store_.tables_[t]->Trained(RequestsOf(t), stamp);
+    });
+  });
+}
+
+}  // namespace tbe::store

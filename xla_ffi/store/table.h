@@ -1,0 +1,111 @@
+// One table: an index from each key to its line in the cache or its record in the log. The caller
+// locks. A call that throws `Error` has changed no row, count or key.
+#pragma once
+
+#include "xla_ffi/store/cache.h"
+#include "xla_ffi/store/index.h"
+#include "xla_ffi/store/log.h"
+
+namespace tbe::store {
+
+// Keys whose lines are wanted. A line that starts negative is left as it is.
+struct Request {
+  static constexpr int32_t kForeign = INT32_MAX;  // Given for a key of another store's bucket.
+
+  int64_t table;
+  const uint64_t* keys;
+  int32_t* lines;
+  int64_t count;
+};
+
+// What marks the rows that one call writes.
+struct Stamp {
+  uint64_t version;
+  uint32_t step;
+};
+
+struct Eviction {
+  int64_t oldest_step;  // Keys last written before it go,
+  int64_t least_seen;   // and those seen less often;
+  int64_t most_rows;    // then the oldest rows, until this many are left.
+};
+
+struct Counters {
+  int64_t rows, waiting_keys, hits, misses, rows_read, rows_prefetched;
+};
+
+class StoredTable {
+ public:
+  StoredTable(const Shape& shape, const std::string& directory, Segments segments);
+  StoredTable(const StoredTable&) = delete;
+
+  const Shape& shape() const { return shape_; }
+  const Counters& counters() const { return counters_; }
+  const Index& index() const { return index_; }
+  Cache& cache() { return cache_; }
+  Log& log() { return log_; }
+  // The size of a log with no dead records, dirty rows included.
+  int64_t needed_bytes() const;
+
+  // The keys of a call that are not cached.
+  struct Misses {
+    std::vector<uint64_t> keys;                      // Distinct.
+    std::vector<std::pair<int32_t*, int32_t>> asks;  // A line to fill in, and which key's it is.
+  };
+  // Fills in and holds the lines of cached keys, and returns whether that was all of them. Several
+  // threads may call it at once.
+  bool FindCached(const Request& request, bool warms) const;
+  // Once FindCached has seen the requests. Counts hits and misses if `counted`.
+  Misses ListMisses(std::span<const Request> requests, bool any, bool counted);
+  void Load(const Misses& misses, int64_t quota, const cpu::Threads& threads);
+  // Records that an optimizer has stepped the requests' lines, and admits keys or undoes that.
+  void Trained(std::span<const Request> requests, Stamp stamp);
+
+  // Empties the cache's lines from `quota` on.
+  void Trim(int64_t quota, const cpu::Threads& threads);
+  // Writes every dirty row to the log.
+  void Flush(const cpu::Threads& threads);
+
+  // These two pass the cache by. `found` says which keys have rows; the rest get first values.
+  void Read(std::span<const uint64_t> keys, Rows out, bool* found, const cpu::Threads& threads);
+  // Of equal keys the last wins. With null `rows` the keys wait for admission.
+  void Write(std::span<const Entry> entries, const Rows* rows, const cpu::Threads& threads);
+
+  // Where the rows of those keys that are not cached lie, ascending.
+  std::vector<Location> Locate(std::span<const uint64_t> keys);
+  // Returns how many rows went. If it throws, some may have.
+  int64_t Evict(const Eviction& eviction, const cpu::Threads& threads);
+  // Points keys at copies of their records, unless those have died meanwhile.
+  void Relocate(std::span<const Entry> entries, std::span<const Location> from, Location to);
+
+ private:
+  // A value of the index.
+  struct Place {
+    uint64_t bits;
+
+    static Place OfLine(int64_t line) { return {static_cast<uint64_t>(line) << 2 | 1}; }
+    static Place OfRecord(Location location, uint32_t seen) {
+      return {(uint64_t{Min(seen, kMostSeen)} << kLocationBits | location) << 2 | 2};
+    }
+    bool cached() const { return bits & 1; }
+    bool stored() const { return bits & 2; }
+    int32_t line() const { return static_cast<int32_t>(bits >> 2); }
+    Location location() const { return bits >> 2 & ((Location{1} << kLocationBits) - 1); }
+    uint32_t seen() const { return static_cast<uint32_t>(bits >> (2 + kLocationBits)); }
+  };
+
+  int64_t& Census(bool admitted) { return admitted ? counters_.rows : counters_.waiting_keys; }
+  void Clean(std::span<const int32_t> lines, const cpu::Threads& threads);
+  void Vacate(std::span<const int32_t> lines, const cpu::Threads& threads);
+  // Ends what an index value stood for, once it has been replaced or erased.
+  void Forget(Place place);
+
+  const Shape shape_;
+  Index index_;
+  Cache cache_;
+  Log log_;
+  Counters counters_{};
+  int64_t dirty_ = 0;
+};
+
+}  // namespace tbe::store

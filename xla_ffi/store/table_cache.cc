@@ -1,0 +1,199 @@
+// StoredTable's calls that move rows into and out of the cache.
+#include <algorithm>
+#include <numeric>
+
+#include "xla_ffi/store/table.h"
+
+namespace tbe::store {
+namespace {
+
+constexpr int32_t kMissed = INT32_MIN;  // Between FindCached and Load.
+constexpr int64_t kLinesPerWrite = 1 << 16;
+
+bool IsLine(int32_t line) { return line >= 0 && line != Request::kForeign; }
+
+// Calls fn(line) for each line of a request, with later ones on their way from memory.
+template <class Fn>
+void EachLine(const Cache& cache, const Request& request, Fn&& fn) {
+  constexpr int64_t kAhead = 24;
+  const int32_t* const lines = request.lines;
+  for (int64_t i = 0; i < request.count; ++i) {
+    if (i + kAhead < request.count && IsLine(lines[i + kAhead]))
+      __builtin_prefetch(&cache.line(lines[i + kAhead]), 1);
+    if (IsLine(lines[i])) fn(lines[i]);
+  }
+}
+
+}  // namespace
+
+bool StoredTable::FindCached(const Request& request, bool warms) const {
+  const auto [table, keys, lines, count] = request;
+  const bool owns_all = shape_.buckets.OwnsAll();
+  bool all = true;
+  index_.Each(
+      count, [keys = keys](int64_t i) { return keys[i]; },
+      [&, keys = keys, lines = lines](int64_t i) {
+        if (lines[i] < 0) return;
+        if (const Place place{index_.Find(keys[i])}; place.cached()) [[likely]] {
+          lines[i] = place.line();
+        } else if (owns_all || shape_.buckets.Owns(keys[i])) {
+          lines[i] = kMissed;
+          all = false;
+        } else {
+          lines[i] = Request::kForeign;
+        }
+      });
+  EachLine(cache_, request, [&](int32_t line) { cache_.Use(line, warms); });
+  return all;
+}
+
+StoredTable::Misses StoredTable::ListMisses(std::span<const Request> requests, bool any,
+                                            bool counted) {
+  Misses misses;
+  std::vector<uint64_t> keys;
+  for (const Request& request : requests) {
+    for (int64_t i = 0; any && i < request.count; ++i) {
+      if (request.lines[i] != kMissed) continue;
+      misses.asks.emplace_back(request.lines + i, 0);
+      keys.push_back(request.keys[i]);
+    }
+    if (counted) counters_.hits += request.count;
+  }
+  if (keys.empty()) return misses;
+  const std::vector<int32_t> firsts = FirstPlaces(keys);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const bool first = firsts[i] == static_cast<int32_t>(i);
+    misses.asks[i].second =
+        first ? static_cast<int32_t>(misses.keys.size()) : misses.asks[firsts[i]].second;
+    if (first) misses.keys.push_back(keys[i]);
+  }
+  if (counted) {
+    counters_.hits -= misses.keys.size();
+    counters_.misses += misses.keys.size();
+  }
+  return misses;
+}
+
+void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& threads) {
+  const int64_t count = misses.keys.size();
+  if (count == 0) return;
+  const std::vector<int32_t> lines = cache_.Choose(count, quota);
+  Vacate(lines, threads);
+
+  const auto key = [&](int64_t i) { return misses.keys[i]; };
+  std::vector<Wanted> wanted;
+  std::vector<int64_t> rowless;
+  int64_t unseen = 0;
+  index_.Each(count, key, [&](int64_t i) {
+    const Place place{index_.Find(key(i))};
+    unseen += !place.stored();
+    if (place.stored() && log_.HasRow(place.location()))
+      return wanted.push_back({place.location(), key(i), lines[i]});
+    rowless.push_back(i);
+  });
+  const Rows rows = cache_.rows();
+  ReadRows(log_.segments(), wanted, threads,
+           [&](int64_t line, const char* row) { rows.Unpack(line, row); });
+  counters_.rows_read += wanted.size();
+  threads.RunSlices(rowless.size(), (1 << 20) / shape_.row_bytes() + 1,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t i = begin; i < end; ++i)
+                        rows.Initialize(lines[rowless[i]], key(rowless[i]));
+                    });
+
+  index_.Reserve(unseen);
+  index_.Each(count, key, [&](int64_t i) {
+    const Place place{index_.Set(key(i), Place::OfLine(lines[i]).bits)};
+    Line& line = cache_.line(lines[i]);
+    line.state = place.stored() ? Line::State::kClean : Line::State::kUnseen;
+    line.location = place.location();
+    line.seen = place.seen();
+    line.admitted = place.stored() && log_.HasRow(place.location());
+    cache_.keys()[lines[i]] = key(i);
+  });
+  for (const auto& [line, number] : misses.asks) *line = lines[number];
+}
+
+void StoredTable::Trained(std::span<const Request> requests, Stamp stamp) {
+  for (const Request& request : requests) {
+    EachLine(cache_, request, [&](int32_t i) {
+      Line& line = cache_.line(i);
+      if (line.state != Line::State::kDirty) {
+        if (line.state == Line::State::kClean) log_.SetLive(line.location, false);
+        counters_.waiting_keys += line.state == Line::State::kUnseen;
+        line.state = Line::State::kDirty;
+        ++dirty_;
+      }
+      line.version = stamp.version;
+      line.step = stamp.step;
+      line.seen += line.seen < kMostSeen;
+      if (!line.admitted && line.seen >= shape_.admit_after) {
+        line.admitted = true;
+        --counters_.waiting_keys;
+        ++counters_.rows;
+      }
+    });
+  }
+  if (counters_.waiting_keys == 0) return;
+  const Rows rows = cache_.rows();
+  for (const Request& request : requests) {
+    EachLine(cache_, request, [&](int32_t i) {
+      if (!cache_.line(i).admitted) rows.Initialize(i, cache_.keys()[i]);
+    });
+  }
+}
+
+void StoredTable::Clean(std::span<const int32_t> lines, const cpu::Threads& threads) {
+  const Rows rows = cache_.rows();
+  for (const bool admitted : {true, false}) {
+    std::vector<int32_t> dirty;
+    std::vector<Entry> entries;
+    for (const int32_t i : lines) {
+      const Line& line = cache_.line(i);
+      if (line.state != Line::State::kDirty || line.admitted != admitted) continue;
+      dirty.push_back(i);
+      entries.push_back({cache_.keys()[i], line.version, line.step, line.seen});
+    }
+    std::function<void(int64_t, char*)> pack;
+    if (admitted) pack = [&](int64_t i, char* row) { rows.Pack(dirty[i], row); };
+    const std::vector<Location> locations = log_.Append(entries, pack, threads);
+    for (size_t i = 0; i < dirty.size(); ++i) {
+      Line& line = cache_.line(dirty[i]);
+      line.state = Line::State::kClean;
+      log_.SetLive(line.location = locations[i], true);
+    }
+    dirty_ -= dirty.size();
+  }
+}
+
+void StoredTable::Vacate(std::span<const int32_t> lines, const cpu::Threads& threads) {
+  Clean(lines, threads);
+  const auto key = [&](int64_t i) { return cache_.keys()[lines[i]]; };
+  index_.Each(lines.size(), key, [&](int64_t i) {
+    Line& line = cache_.line(lines[i]);
+    if (line.state == Line::State::kUnseen) index_.Erase(key(i));
+    if (line.state == Line::State::kClean)
+      index_.Set(key(i), Place::OfRecord(line.location, line.seen).bits);
+    line.state = Line::State::kFree;
+  });
+}
+
+void StoredTable::Trim(int64_t quota, const cpu::Threads& threads) {
+  while (cache_.size() > quota) {
+    std::vector<int32_t> lines(std::min(kLinesPerWrite, cache_.size() - quota));
+    const int64_t size = cache_.size() - lines.size();
+    std::iota(lines.begin(), lines.end(), size);
+    Vacate(lines, threads);
+    cache_.Truncate(size);
+  }
+}
+
+void StoredTable::Flush(const cpu::Threads& threads) {
+  for (int64_t first = 0; dirty_ > 0 && first < cache_.size(); first += kLinesPerWrite) {
+    std::vector<int32_t> lines(std::min(kLinesPerWrite, cache_.size() - first));
+    std::iota(lines.begin(), lines.end(), first);
+    Clean(lines, threads);
+  }
+}
+
+}  // namespace tbe::store

@@ -1,0 +1,85 @@
+// StoredTable::Evict. It works from the log's entries, in a bit of memory for each.
+#include <algorithm>
+
+#include "xla_ffi/store/table.h"
+
+namespace tbe::store {
+namespace {
+
+// Rows with the lowest go first. No two keys have the same.
+using Rank = __uint128_t;
+
+Rank RankOf(const Entry& entry) {
+  return static_cast<Rank>(uint64_t{entry.step} << 32 | entry.seen) << 64 | entry.key;
+}
+
+// The rank that has `below` others under it, of those that each(fn) passes to fn. Every pass fixes
+// 16 more of its bits, until the ranks that start so are few enough to sort.
+template <class Each>
+Rank Select(int64_t below, int64_t count, Each&& each) {
+  constexpr int64_t kMostSorted = 1 << 20;
+  Rank prefix = 0, mask = 0;
+  for (int shift = 112; count > kMostSorted; shift -= 16) {
+    std::vector<int64_t> counts(1 << 16);
+    each([&](Rank rank) { counts[rank >> shift & 0xffff] += (rank & mask) == prefix; });
+    size_t digit = 0;
+    while (below >= counts[digit]) below -= counts[digit++];
+    count = counts[digit];
+    prefix |= Rank{digit} << shift;
+    mask |= Rank{0xffff} << shift;
+  }
+  std::vector<Rank> ranks;
+  each([&](Rank rank) {
+    if ((rank & mask) == prefix) ranks.push_back(rank);
+  });
+  std::nth_element(ranks.begin(), ranks.begin() + below, ranks.end());
+  return ranks[below];
+}
+
+}  // namespace
+
+int64_t StoredTable::Evict(const Eviction& eviction, const cpu::Threads& threads) {
+  Flush(threads);
+  const Segments& segments = log_.segments();
+  const auto passes = [&](const Entry& entry) {
+    return entry.step >= eviction.oldest_step && entry.seen >= eviction.least_seen;
+  };
+  const auto each_passing = [&](auto fn) {
+    EachLive(segments, true, [&](const Entry& entry, Location) {
+      if (passes(entry)) fn(RankOf(entry));
+    });
+  };
+  int64_t passing = 0;
+  each_passing([&](Rank) { ++passing; });
+  Rank least = 0;
+  if (passing > eviction.most_rows) {
+    least = eviction.most_rows == 0 ? ~Rank{0}
+                                    : Select(passing - eviction.most_rows, passing, each_passing);
+  }
+
+  // A key that waits for admission goes too if it is older than every row that a budget keeps.
+  const int64_t before = counters_.rows;
+  std::vector<uint64_t> keys;
+  const auto drop = [&] {
+    index_.Each(
+        keys.size(), [&](int64_t i) { return keys[i]; },
+        [&](int64_t i) {
+          Forget({index_.Find(keys[i])});
+          index_.Erase(keys[i]);
+        });
+    keys.clear();
+  };
+  for (const bool with_rows : {false, true}) {
+    EachLive(segments, with_rows, [&](const Entry& entry, Location) {
+      const bool young = with_rows ? RankOf(entry) >= least : entry.step >= least >> 96;
+      if (passes(entry) && young) return;
+      keys.push_back(entry.key);
+      if (keys.size() == 4096) drop();
+    });
+  }
+  drop();
+  index_.Shrink();
+  return before - counters_.rows;
+}
+
+}  // namespace tbe::store
