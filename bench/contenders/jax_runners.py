@@ -46,11 +46,15 @@ def repeated_runner(function: Callable[..., Any], tables: Any, batches: Sequence
     return Runner(loop.call, lambda outputs: loop.sample(np.asarray(outputs)[0]), repeats=REPEATS)
 
 
+def is_mostly_dispatch(runner: Runner) -> bool:
+    calls = itertools.count()
+    return best_seconds(lambda: runner.call(next(calls))) < _MOSTLY_DISPATCH_SECONDS
+
+
 def serving_runner(function: Callable[..., Any], tables: Any, batches: Sequence[Any]) -> Runner:
     """`lookup_runner`, or `repeated_runner` for a call so short that it is mostly dispatch."""
-    single, calls = lookup_runner(function, tables, batches), itertools.count()
-    short = best_seconds(lambda: single.call(next(calls))) < _MOSTLY_DISPATCH_SECONDS
-    return repeated_runner(function, tables, batches) if short else single
+    single = lookup_runner(function, tables, batches)
+    return repeated_runner(function, tables, batches) if is_mostly_dispatch(single) else single
 
 
 def step_runner(

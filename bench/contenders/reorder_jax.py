@@ -1,13 +1,17 @@
 """Reordering and the jagged operations in plain `jax.numpy`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from bench.contenders.jax_runners import is_mostly_dispatch
 from bench.harness import Runner
 from bench.reorder_cases import BATCHES, Ads, Jagged, joined
+from bench.workloads import REPEATS
 
 
 def runner(function: Callable[..., Any], case: Ads | Jagged) -> Runner:
@@ -15,10 +19,30 @@ def runner(function: Callable[..., Any], case: Ads | Jagged) -> Runner:
     jax.config.update("jax_enable_x64", case.dtype == "int64")
     batches = [jax.tree.map(jnp.copy, case.arguments(batch)) for batch in range(BATCHES)]
     compiled = jax.jit(function)
-    return Runner(
-        lambda i: jax.block_until_ready(compiled(*batches[i % BATCHES])),
-        lambda results: joined(tuple(jax.tree.leaves(results))),
-    )
+    single = Runner(lambda i: _wait(compiled(*batches[i % BATCHES])), _sample)
+    if not is_mostly_dispatch(single):
+        return single
+
+    @jax.jit
+    def repeated(batches: list[Any]) -> Any:
+        """Each turn takes the next batch in place and overwrites the result. The last takes 0."""
+        turns = [functools.partial(function, *batch) for batch in batches]
+        return jax.lax.fori_loop(
+            1, REPEATS, lambda i, _: jax.lax.switch((REPEATS - 1 - i) % BATCHES, turns), turns[0]()
+        )
+
+    return Runner(lambda _: _wait(repeated(batches)), _sample, repeats=REPEATS)
+
+
+def _wait(results: Any) -> Any:
+    """Microseconds quicker than `jax.block_until_ready`."""
+    for array in results if isinstance(results, tuple) else (results,):
+        array.block_until_ready()
+    return results
+
+
+def _sample(results: Any) -> np.ndarray:
+    return joined(tuple(jax.tree.leaves(results)))
 
 
 def _runs(starts: jax.Array, offsets: jax.Array, size: int) -> jax.Array:
