@@ -70,10 +70,10 @@ def test_older_instruction_sets_pass_too(name):
         pytest.skip(f"{name} is not older than this CPU's best")
     chosen = (
         "vector_tail or 16_bit or against_the_oracle or Rounding or larger_than or max_of or fp8"
+        " or one_id or every_lane or short_repeat or wrong_offset or most_of_the_ads"
     )
-    files = [
-        f"tests/test_{topic}.py" for topic in ("lookup", "gradients", "optimizers", "quantized")
-    ]
+    topics = "lookup", "gradients", "optimizers", "quantized", "reorder"
+    files = [f"tests/test_{topic}.py" for topic in topics]
     cases.run_python(
         "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, JAX_TBE_ISA=name
     )

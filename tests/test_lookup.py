@@ -46,6 +46,34 @@ class LookupTest(parameterized.TestCase):
         ids = np.arange(4200) % 50
         assert_same_bits(tbe.lookup([table], tbe.Bags.from_padded(ids)), table[ids])
 
+    @parameterized.parameters(zip((*DTYPES, *cases.FORMATS), itertools.cycle(DTYPES)))
+    def test_bags_of_one_id_give_the_same_bits_beside_an_empty_bag(self, name, out_dtype):
+        """The CPU has another kernel for runs of such bags."""
+        rng = np.random.default_rng(0)
+        tables = [rng.normal(size=(9, dim)).astype(np.float32) for dim in (3, 16, 21, 70, 128)]
+        tables = [x.astype(name) if name in DTYPES else tbe.quantize(x, name) for x in tables]
+        ids, weights = rng.integers(0, 9, 5 * 40), rng.normal(size=5 * 40).astype(np.float32)
+        alone, beside = (
+            tbe.lookup(
+                tables,
+                tbe.Bags(ids, np.cumsum([0, *lengths * 5]), weights, batch_size=len(lengths)),
+                out_dtype=out_dtype,
+            )
+            for lengths in ([1] * 40, [1] * 40 + [0])
+        )
+        assert_same_bits(alone, beside[:40])
+
+    @parameterized.parameters(
+        (np.int32, 9), (np.int32, -2), (np.int64, 2**32), (np.int64, -(2**63))
+    )
+    def test_a_bad_id_is_found_in_every_lane(self, dtype, bad):
+        with jax.enable_x64():
+            for position in range(19):
+                ids = np.zeros(19, dtype)
+                ids[position] = bad
+                with self.assertRaisesRegex(tbe.BadValueError, str(bad)):
+                    tbe.lookup([jnp.ones((9, 2), "float32")], tbe.Bags(ids, [0, 19], batch_size=1))
+
     def test_one_very_long_bag(self):
         table = np.arange(8, dtype=np.float32).reshape(4, 2)
         bags = tbe.Bags.from_lengths(np.arange(40_000) % 4, [0, 40_000, 0])
@@ -53,7 +81,7 @@ class LookupTest(parameterized.TestCase):
 
     @parameterized.parameters(itertools.product((np.int32, np.int64), repeat=2))
     def test_id_and_offset_widths(self, id_dtype, offset_dtype):
-        case = cases.make(id_dtype=id_dtype, weighted=True, padding=0)
+        case = cases.make(batch=21, id_dtype=id_dtype, weighted=True, padding=0)
         case.offsets = case.offsets.astype(offset_dtype)
         with jax.enable_x64():
             assert (case.bags.ids.dtype, case.bags.offsets.dtype) == (id_dtype, offset_dtype)

@@ -91,6 +91,18 @@ class QuantizeTest(parameterized.TestCase):
         with pytest.raises(tbe.BadValueError, match="row 2"):
             tbe.check()
 
+    @parameterized.parameters(*FORMATS)
+    def test_one_nan_spoils_only_its_own_row(self, name):
+        table = normal(150, 37)
+        spoilt = table.copy()
+        spoilt[np.arange(37) * 3 + 35, np.arange(37)] = np.nan
+        bad = np.isnan(spoilt).any(axis=1)
+        found = jax.jit(lambda t: tbe.dequantize(tbe.quantize(t, name)))(spoilt)
+        with pytest.raises(tbe.BadValueError, match="row 35 "):
+            tbe.check()
+        assert np.isnan(found[bad]).all()
+        assert_same_bits(found[~bad], tbe.dequantize(tbe.quantize(table, name))[~bad])
+
     @pytest.mark.host_only
     def test_no_second_float_copy(self):
         table = jax.ShapeDtypeStruct((1_000_000, 64), jnp.bfloat16)

@@ -85,6 +85,10 @@ class ReorderTest(parameterized.TestCase):
     def test_one_request_holds_most_of_the_ads(self, broadcast):
         check(1, [3, 70_001, 0, 5], 3, broadcast)
 
+    @parameterized.parameters(KINDS[:3])
+    def test_every_short_repeat(self, *kind):
+        check(2, list(range(1, 40)), 6, True, slots=800, kind=kind, longest=17)
+
     @parameterized.parameters(False, True)
     def test_no_ads(self, broadcast):
         check(0, [0, 0], 2, broadcast)
@@ -158,17 +162,19 @@ class ReorderTest(parameterized.TestCase):
         with pytest.raises(tbe.BadValueError, match="marks"):
             tbe.lookup([jnp.ones((1, 1))], tbe.Bags.from_padded(ids))
 
-    @parameterized.parameters(False, True)
-    def test_any_single_wrong_offset_is_reported(self, broadcast):
-        ads = [9, 1, 14]
+    @parameterized.parameters(itertools.product((False, True), (np.int32, np.int64)))
+    @jax.enable_x64()
+    def test_any_single_wrong_offset_is_reported(self, broadcast, dtype):
+        ads = [9, 1, 37]
         lengths, reordered, sources = make(5, ads, 2, broadcast)
         values, size = jnp.arange(lengths.sum()), len(sources)
-        function = jax.jit(lambda a, b, c: reorder_indices(a, values, b, c, 24, broadcast, size))
+        function = jax.jit(lambda a, b, c: reorder_indices(a, values, b, c, 47, broadcast, size))
+        right = [cumsum(x).astype(dtype) for x in (lengths, reordered, ads)]
+        assert function(*right).tolist() == sources.tolist()
         rng = np.random.default_rng(0)
-        for _ in range(60):
-            arrays = [cumsum(lengths), cumsum(reordered), cumsum(ads)]
-            target = arrays[rng.integers(2)]
-            target[rng.integers(len(target))] += rng.choice([-1, 1]) << rng.integers(30)
+        for which, place in [(i, place) for i in (0, 1) for place in range(len(right[i]))]:
+            arrays = [array.copy() for array in right]
+            arrays[which][place] += rng.choice([-1, 1]) << rng.integers(np.iinfo(dtype).bits - 2)
             assert (np.asarray(function(*arrays)) < -1).all()
             with pytest.raises(tbe.BadValueError):
                 tbe.check()

@@ -210,6 +210,8 @@ template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_
 template <> TBE_INLINE Words<4> WidenBytes<4>(Bytes<4> b) { return Words<4>(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(BitCast<int32_t>(b)))); }
 template <> TBE_INLINE Words<8> WidenBytes<8>(Bytes<8> b) { return Words<8>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(b)))); }
 template <> TBE_INLINE Words<8> Broadcast<8>(const void* from) { return Words<8>(_mm256_broadcast_ss(static_cast<const float*>(from))); }
+template <> TBE_INLINE Floats<8> Min(Floats<8> a, Floats<8> b) { return _mm256_min_ps(b, a); }
+template <> TBE_INLINE Floats<8> Max(Floats<8> a, Floats<8> b) { return _mm256_max_ps(b, a); }
 template <> TBE_INLINE Floats<8> Sqrt(Floats<8> x) { return _mm256_sqrt_ps(x); }
 template <> TBE_INLINE Words<8> Widen<8>(Halves<8> h) { return Words<8>(_mm256_cvtepu16_epi32(__m128i(h))); }
 template <> TBE_INLINE Halves<8> Narrow<8>(Words<8> x) { return Halves<8>(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1))); }
@@ -221,9 +223,12 @@ template <> TBE_INLINE Halves<4> FloatToHalf<4>(Floats<4> x) { return BitCast<Ha
 template <> TBE_INLINE Halves<8> FloatToHalf<8>(Floats<8> x) { return Halves<8>(_mm256_cvtps_ph(x, 0)); }
 #endif
 #if defined(__AVX512F__)  // The maskz forms avoid GCC 12's false "uninitialized" warnings.
+template <> TBE_INLINE Floats<16> Min(Floats<16> a, Floats<16> b) { return _mm512_maskz_min_ps(0xffff, b, a); }
+template <> TBE_INLINE Floats<16> Max(Floats<16> a, Floats<16> b) { return _mm512_maskz_max_ps(0xffff, b, a); }
 template <> TBE_INLINE Floats<16> Sqrt(Floats<16> x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
 template <> TBE_INLINE Words<16> Widen<16>(Halves<16> h) { return Words<16>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
 template <> TBE_INLINE Words<16> WidenBytes<16>(Bytes<16> b) { return Words<16>(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(b))); }
+template <> TBE_INLINE Halves<16> Narrow<16>(Words<16> x) { return Halves<16>(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x))); }
 template <> TBE_INLINE Floats<16> HalfToFloat<16>(Halves<16> h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 template <> TBE_INLINE Halves<16> FloatToHalf<16>(Floats<16> x) { return Halves<16>(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
 #endif

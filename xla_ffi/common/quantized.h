@@ -11,15 +11,19 @@ struct Affine {
   float scale, bias;
 };
 
-struct Header {
-  uint32_t words[2];
+template <int N>
+struct Headers {
+  Words<N> words[2];
 };
+using Header = Headers<1>;
 
-// How one row is encoded: its header, and code = Code((x - offset) * factor).
-struct Fitted {
-  Header header;
-  float offset, factor;
+// How N rows are encoded: their headers, and code = Code((x - offset) * factor).
+template <int N>
+struct Fits {
+  Headers<N> header;
+  Floats<N> offset, factor;
 };
+using Fitted = Fits<1>;
 
 // Each codec has kBits, kHeaderWords, and:
 //   Open(header)                  the row's Affine;
@@ -59,18 +63,21 @@ struct Integers {
     return BitCast<Words<N>>(clamped + 0x1p23f) & 0xffu;
   }
 
-  static TBE_INLINE Fitted Fit(float low, float high, bool half_scales) {
-    const auto halved = [](float x) TBE_LAMBDA { return HalfToFloat<1>(FloatToHalf<1>(x)); };
+  template <int N>
+  static TBE_INLINE Fits<N> Fit(Floats<N> low, Floats<N> high, bool half_scales) {
+    using F = Floats<N>;
+    const auto halved = [](F x) TBE_LAMBDA { return HalfToFloat<N>(FloatToHalf<N>(x)); };
     if constexpr (kBits == 8) {
-      const float range = high - low;
-      const Affine exact{range / kTop, low};
-      const Affine stored = half_scales ? Affine{halved(exact.scale), halved(exact.bias)} : exact;
-      return {BitCast<Header>(stored), low, kTop / (range + 1e-8f)};
+      const F range = high - low, scale = range / kTop;
+      return {{{BitCast<Words<N>>(half_scales ? halved(scale) : scale),
+                BitCast<Words<N>>(half_scales ? halved(low) : low)}},
+              low,
+              kTop / (range + 1e-8f)};
     } else {
-      const float bias = halved(low), step = halved((high - bias) / kTop);
-      const float scale = step == 0.0f ? 1.0f : step;
-      return {
-          {{FloatToHalf<1>(scale) | uint32_t{FloatToHalf<1>(bias)} << 16, 0}}, bias, 1.0f / scale};
+      const F bias = halved(low), step = halved((high - bias) / kTop);
+      const F scale = step == 0.0f ? Splat<F>(1.0f) : step;
+      const Words<N> both = Widen<N>(FloatToHalf<N>(scale)) | Widen<N>(FloatToHalf<N>(bias)) << 16;
+      return {{{both, Words<N>{}}}, bias, 1.0f / scale};
     }
   }
 };
@@ -101,9 +108,10 @@ struct Float8 {
     return (size < 0x1p-6f ? subnormal : normal) | ((BitCast<W>(x) >> 24) & 0x80u);
   }
 
-  static TBE_INLINE Fitted Fit(float low, float high, bool) {
-    const float scale = Max(Max(-low, high) / kTop, 0x1p-126f);
-    return {{{BitCast<uint32_t>(scale), 0}}, 0.0f, 1.0f / scale};
+  template <int N>
+  static TBE_INLINE Fits<N> Fit(Floats<N> low, Floats<N> high, bool) {
+    const Floats<N> scale = Max(Max(-low, high) / kTop, Splat<Floats<N>>(0x1p-126f));
+    return {{{BitCast<Words<N>>(scale), Words<N>{}}}, Floats<N>{}, 1.0f / scale};
   }
 };
 
@@ -141,14 +149,19 @@ TBE_INLINE constexpr int RowBytes(int dim) {
   }
 }
 
-// Fits a row, and returns false if it cannot be held. The row then reads as NaN.
+// Returns whether a fitted row can be held. If not, the row is made to read as NaN.
+template <class Codec>
+TBE_INLINE bool Seal(Header& header, bool finite) {
+  const Affine affine = Codec::Open(header);
+  if (finite && IsFinite(affine.scale) && IsFinite(affine.bias)) return true;
+  header = {{~0u, ~0u}};
+  return false;
+}
+
 template <class Codec>
 TBE_INLINE bool FitRow(float low, float high, bool finite, bool half_scales, Fitted& fitted) {
-  fitted = Codec::Fit(low, high, half_scales);
-  const Affine affine = Codec::Open(fitted.header);
-  if (finite && IsFinite(affine.scale) && IsFinite(affine.bias)) return true;
-  fitted.header = {{~0u, ~0u}};
-  return false;
+  fitted = Codec::template Fit<1>(low, high, half_scales);
+  return Seal<Codec>(fitted.header, finite);
 }
 
 }  // namespace tbe

@@ -17,7 +17,7 @@ constexpr int64_t kCacheBytes = 32 << 20;
 template <class Kernel>
 FaultKey RunPieces(const Call& call, const Threads& threads, Kernel&& kernel) {
   for (const Table& table : call.tables) AdviseReused(table.data, table.rows * table.row_bytes);
-  const Work work = CutIntoPieces(call);
+  const Work work = CutIntoPieces(call, threads.count());
   FirstFault fault;
   threads.For(work.bytes).Run(work.pieces.size(), [&](int64_t i) {
     const Piece& piece = work.pieces[i];
@@ -36,7 +36,10 @@ void Pool(const Piece& piece, const Strip& strip, Values out) {
   const Kernels& kernels = ActiveKernels();
   const Batch& batch = *piece.batch;
   const Format format = piece.table->format;
-  if (batch.pooling != Pooling::kMax) return kernels.select_pool(format, strip.dim)(strip, out);
+  if (batch.pooling != Pooling::kMax) {
+    return (strip.singles ? kernels.select_singles(format, strip.dim, out.format)
+                          : kernels.select_pool(format, strip.dim))(strip, out);
+  }
   kernels.pool_max(
       strip, format, out,
       batch.winners ? batch.winners + piece.feature->ValueIndex(piece.begin) : nullptr);

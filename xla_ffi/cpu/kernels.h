@@ -11,7 +11,7 @@ namespace tbe::cpu {
 inline constexpr int kCacheLine = 64;
 
 // Rows past a strip's last, which its kernels may prefetch.
-inline constexpr int kLookAhead = 64;
+inline constexpr int kLookAhead = 128;
 
 // Rows to pool, already checked: table rows going forward, cotangent rows going backward.
 // Unit u pools rows [bounds[u], bounds[u + 1]).
@@ -23,6 +23,7 @@ struct Strip {
   const float* scales;  // One a unit; NaN for a unit with a bad id.
   int64_t units;
   int dim;
+  bool singles = false;  // Each unit is known to have one row, and a scale of 1.
 
   TBE_INLINE int32_t Place(int64_t unit, int64_t row) const {
     return places ? places[row] : static_cast<int32_t>(row - bounds[unit]);
@@ -57,6 +58,13 @@ struct RowGradients {
   float* values;  // [count, dim]; the receiver may overwrite them.
 };
 
+// Room for quantizing `rows` rows at once. Each array holds a uint16_t for each of their columns,
+// padding included, and kCacheLine more. `codes` starts as zeros.
+struct Encoding {
+  int64_t rows;
+  uint16_t *codes, *packed;
+};
+
 // Returns the first row that it left alone because its gradient was not finite, or -1.
 using UpdateFn = int64_t (*)(const Table& table, const Training& training, const Step& step,
                              RowGradients gradients);
@@ -64,9 +72,16 @@ using PoolFn = void (*)(const Strip& strip, Values out);
 
 struct Kernels {
   const char* name;
-  // For the two that pool, a quantized dim must be at least 4, and fill its last byte.
+  // Writes the addresses of `count` ids' rows. Returns false if any id is not in the table.
+  bool (*list_rows)(Indices ids, int64_t first, int64_t count, const Table& table,
+                    const char** rows);
+  // Writes the bounds of `units` bags. Returns whether each has one id.
+  bool (*list_bounds)(Indices offsets, int64_t first, int64_t units, int32_t* bounds);
+  // For the three that pool, a quantized dim must be at least 4, and fill its last byte.
   // Writes each unit's weighted and scaled sum.
   PoolFn (*select_pool)(Format rows, int dim);
+  // The same, to the bit, for a strip of singles.
+  PoolFn (*select_singles)(Format rows, int dim, Format out);
   // Writes each unit's maximum and, unless `winners` is null, their places, laid out like `out`.
   void (*pool_max)(const Strip& strip, Format rows, Values out, int32_t* winners);
   // Writes each row's dot product with its unit's cotangent, times the unit's scale.
@@ -79,10 +94,14 @@ struct Kernels {
   // Fills a float table from rows that are `stride` floats apart.
   void (*convert_rows)(const float* rows, int64_t stride, const Table& table);
   double (*squares)(RowGradients gradients, int dim);
-  // Fits a few rows and writes their codes, one to a uint16_t, passing over each row's padding.
-  // Returns the first row that the format cannot hold, or -1.
-  int64_t (*encode)(const Table& from, Format format, bool half_scales, Fitted* fits,
-                    uint16_t* codes);
+  // Quantizes `from`. Returns the first row that the format cannot hold, or -1.
+  int64_t (*encode)(const Table& from, const Table& to, bool half_scales, const Encoding& room);
+  // Checks the output's bags [begin, end) of a move whose segments are valid.
+  FaultKey (*check_bags)(const Move& move, int64_t begin, int64_t end);
+  // Writes the output's rows [begin, end) of a move that passed every check.
+  void (*copy_rows)(const Move& move, int64_t begin, int64_t end);
+  // Writes the whole output of one that did not.
+  void (*spoil)(const Move& move);
 };
 
 // The best set that this CPU runs, or the one named by the JAX_TBE_ISA environment variable.
@@ -104,8 +123,9 @@ TBE_INLINE void PrefetchFixed(const char* data) {
 }
 
 // How many rows ahead to prefetch, to keep the memory system full without overflowing the cache.
+// Count a row's bytes twice if it is also written.
 TBE_INLINE int64_t PrefetchDistance(int64_t row_bytes) {
-  return Min<int64_t>(Max<int64_t>(8192 / row_bytes, 2), kLookAhead);
+  return Min<int64_t>(Max<int64_t>(16384 / row_bytes, 2), kLookAhead);
 }
 
 }  // namespace tbe::cpu

@@ -44,6 +44,16 @@ void Advise([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes,
 #endif
 }
 
+// Judges by the last whole page, since a heap grows and shrinks at its end.
+bool IsMapped([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
+  unsigned char state = 1;
+#if defined(__linux__)
+  const uintptr_t page = getpagesize(), end = reinterpret_cast<uintptr_t>(data) + bytes;
+  mincore(reinterpret_cast<void*>(end / page * page - page), page, &state);
+#endif
+  return state & 1;
+}
+
 }  // namespace
 
 void AdviseFresh(void* data, int64_t bytes) { Advise(data, bytes, Advice::kHugePages); }
@@ -63,14 +73,14 @@ void Zero(void* data, int64_t bytes, const Threads& threads) {
   AdviseFresh(data, bytes);
   // Slices end on huge-page boundaries, so that no two threads fault on one page.
   const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % kHugePage);
-  threads.For(bytes).RunSlices(bytes ? lead + bytes : 0, kHugePage,
-                               [&](int64_t begin, int64_t end) {
-                                 begin = std::max(begin, lead);
-                                 char* const slice = static_cast<char*>(data) + (begin - lead);
-                                 if (end - begin >= kWorthPopulating)
-                                   Advise(slice, end - begin, Advice::kPopulate);
-                                 std::memset(slice, 0, end - begin);
-                               });
+  threads.For(bytes).RunSlices(
+      bytes ? lead + bytes : 0, kHugePage, [&](int64_t begin, int64_t end) {
+        begin = std::max(begin, lead);
+        char* const slice = static_cast<char*>(data) + (begin - lead);
+        if (end - begin >= kWorthPopulating && !IsMapped(slice, end - begin))
+          Advise(slice, end - begin, Advice::kPopulate);
+        std::memset(slice, 0, end - begin);
+      });
 }
 
 void Fill(void* data, Format format, int64_t begin, int64_t end, float value) {

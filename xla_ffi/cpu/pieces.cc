@@ -1,11 +1,20 @@
 #include "xla_ffi/cpu/pieces.h"
 
+#include <algorithm>
+
 #include "xla_ffi/cpu/kernels.h"
 
 namespace tbe::cpu {
 namespace {
 
-constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kLeastPieceBytes = 512 << 10, kMostPieceBytes = 8 << 20;
+constexpr int64_t kMostPieceRows =
+    8192;  // So that a piece's strip stays in the second-level cache.
+
+// Each id reads a row and each unit writes one.
+int64_t RowsBefore(const Batch& batch, int64_t unit) { return batch.UnitStart(unit) + unit; }
+
+int64_t BytesPerRow(const Table& table) { return kCacheLine + table.dim * int64_t{sizeof(float)}; }
 
 template <class T>
 bool NeverFall(const void* data, int64_t count) {
@@ -32,23 +41,28 @@ FaultKey CheckOffsets(const Call& call) {
   return kNoFault;
 }
 
-Work CutIntoPieces(const Call& call) {
+Work CutIntoPieces(const Call& call, int64_t threads) {
   Work work;
   for (const Feature& feature : call.features) {
     const Batch& batch = call.batches[feature.batch];
+    const int64_t rows = RowsBefore(batch, batch.FirstUnit(feature.end_bag())) -
+                         RowsBefore(batch, batch.FirstUnit(feature.first_bag));
+    work.bytes += rows * BytesPerRow(call.tables[feature.table]);
+  }
+  int64_t left = work.bytes;
+  for (const Feature& feature : call.features) {
+    const Batch& batch = call.batches[feature.batch];
     const Table& table = call.tables[feature.table];
-    // Each id reads a row and each unit writes one.
-    const auto rows_before = [&](int64_t unit) { return batch.UnitStart(unit) + unit; };
-    const int64_t row_bytes = kCacheLine + table.dim * int64_t{sizeof(float)};
-    int64_t begin = batch.FirstUnit(feature.first_bag);
-    const int64_t end = batch.FirstUnit(feature.end_bag());
-    work.bytes += (rows_before(end) - rows_before(begin)) * row_bytes;
-    while (begin < end) {
+    const int64_t row_bytes = BytesPerRow(table), end = batch.FirstUnit(feature.end_bag());
+    for (int64_t begin = batch.FirstUnit(feature.first_bag); begin < end;) {
+      const int64_t bytes = std::clamp(left / (4 * threads), kLeastPieceBytes, kMostPieceBytes);
+      const int64_t before = RowsBefore(batch, begin);
       const int64_t units =
-          1 + LastAtMost(end - begin, rows_before(begin) + kPieceBytes / row_bytes,
-                         [&](int64_t i) { return rows_before(begin + i + 1); });
+          1 + LastAtMost(end - begin, before + std::min(bytes / row_bytes, kMostPieceRows),
+                         [&](int64_t i) { return RowsBefore(batch, begin + i + 1); });
       work.pieces.push_back({&batch, &feature, &table, begin, begin + units});
       begin += units;
+      left -= (RowsBefore(batch, begin) - before) * row_bytes;
     }
   }
   return work;

@@ -1,4 +1,4 @@
-// Checks a call's offsets and cuts its features into tasks of about equal work.
+// Checks a call's offsets and cuts its features into tasks.
 #pragma once
 
 #include <vector>
@@ -29,6 +29,8 @@ struct Work {
   int64_t bytes = 0;          // About how much memory a lookup of them all moves.
 };
 
-Work CutIntoPieces(const Call& call);
+// Pieces start large, since each begins with a wait for memory, and shrink so that the threads end
+// together. No result may depend on where the cuts fall.
+Work CutIntoPieces(const Call& call, int64_t threads);
 
 }  // namespace tbe::cpu

@@ -46,7 +46,7 @@ FaultKey Expand(const Piece& piece, Entry* out) {
 RowGroups::RowGroups(const Call& call, Call::Tables which, const Threads& threads)
     : fault_(CheckOffsets(call)), entries_(call.tables.size()) {
   if (fault_ != kNoFault) return;
-  const Work work = CutIntoPieces(call);
+  const Work work = CutIntoPieces(call, threads.count());
   threads_ = threads.For(2 * work.bytes);
   const auto wanted = [&](const Piece& piece) { return Call::Includes(which, *piece.table); };
 

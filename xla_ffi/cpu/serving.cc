@@ -1,6 +1,5 @@
 // The calls that make and refresh serving tables.
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "xla_ffi/cpu/memory.h"
@@ -10,48 +9,20 @@
 namespace tbe::cpu {
 namespace {
 
-// Joins codes, lowest bits first, into out[bytes]. The compiler vectorizes the loop.
-template <int kBits>
-void Pack(const uint16_t* __restrict codes, int64_t bytes, uint8_t* __restrict out) {
-  const auto pair = [&](int64_t i) {
-    const auto both = Read<uint32_t>(codes + 2 * i);
-    return (both | both >> (16 - kBits)) & 0xff;
-  };
-  for (int64_t i = 0; i < bytes; ++i) {
-    out[i] = static_cast<uint8_t>(kBits == 8   ? codes[i]
-                                  : kBits == 4 ? pair(i)
-                                               : pair(2 * i) | pair(2 * i + 1) << 4);
-  }
-}
-
-// Works through rows [begin, end) in blocks that stay in the first-level cache.
 template <class Codec>
 FaultKey QuantizeRows(const QuantizeCall& call, int64_t begin, int64_t end) {
-  constexpr int64_t kBlockElements = 1024;
-  const int64_t code_bytes = 4 * CodeWords<Codec>(call.to.dim),
-                stride = code_bytes * 8 / Codec::kBits;
-  const int64_t step = kBlockElements / stride + 1;
-  std::vector<uint16_t> codes(step * stride);
-  const Array<Fitted> fits(step);
-  const Array<uint8_t> packed(step * code_bytes);
-  FaultKey fault = kNoFault;
-  Table block = call.from;
-  for (; begin < end; begin += step) {
-    block.data = call.from.Row(begin);
-    block.rows = std::min(step, end - begin);
-    const int64_t refused =
-        ActiveKernels().encode(block, call.to.format, call.half_scales, &fits[0], codes.data());
-    if (refused >= 0)
-      fault =
-          Min(fault, MakeFault(FaultKind::kUnquantizable, 0, *call.first_row + begin + refused));
-    Pack<Codec::kBits>(codes.data(), block.rows * code_bytes, &packed[0]);
-    for (int64_t r = 0; r < block.rows; ++r) {
-      char* const out = call.to.Row(begin + r);
-      std::memcpy(out, &packed[r * code_bytes], code_bytes);
-      std::memcpy(out + code_bytes, &fits[r].header, 4 * Codec::kHeaderWords);
-    }
-  }
-  return fault;
+  constexpr int64_t kBlockElements = 4096, kMostRows = 16;  // For the first-level cache.
+  const int64_t stride = CodeWords<Codec>(call.to.dim) * (32 / Codec::kBits);
+  const int64_t rows = std::clamp<int64_t>(kBlockElements / stride, 1, kMostRows);
+  std::vector<uint16_t> codes(rows * stride + kCacheLine), packed(codes.size());
+  Table from = call.from, to = call.to;
+  from.data = call.from.Row(begin);
+  to.data = call.to.Row(begin);
+  from.rows = end - begin;
+  const int64_t refused =
+      ActiveKernels().encode(from, to, call.half_scales, {rows, codes.data(), packed.data()});
+  if (refused < 0) return kNoFault;
+  return MakeFault(FaultKind::kUnquantizable, 0, *call.first_row + begin + refused);
 }
 
 }  // namespace

@@ -1,43 +1,33 @@
 #include "xla_ffi/cpu/strips.h"
 
 #include <algorithm>
-#include <type_traits>
+#include <numeric>
 
 namespace tbe::cpu {
 namespace {
 
-// The usual case, in flat loops that the compiler vectorizes. Returns false if any id is not in
-// the table.
-template <class Id>
-bool ListAll(const Piece& piece, const StripStorage& out) {
-  using Unsigned = std::make_unsigned_t<Id>;
-  const Id* const ids = static_cast<const Id*>(piece.batch->ids.data) + piece.first_id();
-  const auto base = reinterpret_cast<uintptr_t>(piece.table->data);
-  const auto row_bytes = static_cast<uint32_t>(piece.table->row_bytes);
-  const auto last = static_cast<Unsigned>(piece.table->rows - 1);
-  const char** const rows = &out.rows[0];
-  Unsigned signs = 0;
-  for (int64_t i = 0, count = piece.id_count(); i < count; ++i) {
-    const auto id = static_cast<Unsigned>(ids[i]);
-    signs |= id | (last - id);
-    rows[i] = reinterpret_cast<const char*>(base + uint64_t{static_cast<uint32_t>(id)} * row_bytes);
-  }
-  return static_cast<Id>(signs) >= 0;
-}
-
-void ListUnits(const Piece& piece, const StripStorage& out) {
-  const Batch batch = *piece.batch;
-  const int64_t first = piece.first_id(), begin = piece.begin, units = piece.end - begin;
-  int32_t* const bounds = &out.bounds[0];
-  for (int64_t u = 0; u <= units; ++u)
-    bounds[u] = static_cast<int32_t>(batch.UnitStart(begin + u) - first);
-  float* const scales = &out.scales[0];
-  for (int64_t u = 0; u < units; ++u) scales[u] = batch.Scale(bounds[u + 1] - bounds[u]);
-  if (batch.weights) {
-    std::copy_n(batch.weights + first, bounds[units], &out.weights[0]);
+// The usual case, where the table holds every id. Returns whether each unit has one.
+bool ListUnits(const Piece& piece, const StripStorage& out) {
+  const Batch& batch = *piece.batch;
+  const int64_t units = piece.end - piece.begin;
+  bool singles = true;
+  if (batch.pooled()) {
+    singles = ActiveKernels().list_bounds(batch.offsets, piece.begin, units, out.bounds);
   } else {
-    std::fill_n(&out.weights[0], bounds[units], 1.0f);
+    std::iota(out.bounds, out.bounds + units + 1, 0);
   }
+  if (batch.pooling == Pooling::kMean) {
+    for (int64_t u = 0; u < units; ++u)
+      out.scales[u] = batch.Scale(out.bounds[u + 1] - out.bounds[u]);
+  } else {
+    std::fill_n(out.scales, units, 1.0f);
+  }
+  if (batch.weights) {
+    std::copy_n(batch.weights + piece.first_id(), piece.id_count(), out.weights);
+  } else {
+    std::fill_n(out.weights, piece.id_count(), 1.0f);
+  }
+  return singles;
 }
 
 FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
@@ -71,28 +61,33 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
 }  // namespace
 
 StripStorage::StripStorage(int64_t most_rows, int64_t most_units)
-    : rows(most_rows + kLookAhead),
-      weights(most_rows),
-      places(most_rows),
-      bounds(most_units + 1),
-      scales(most_units) {}
+    : bytes_((most_rows + kLookAhead) * sizeof(char*) + (2 * most_rows + 2 * most_units + 1) * 4),
+      rows(reinterpret_cast<const char**>(&bytes_[0])),
+      weights(reinterpret_cast<float*>(rows + most_rows + kLookAhead)),
+      scales(weights + most_rows),
+      bounds(reinterpret_cast<int32_t*>(scales + most_units)),
+      places(bounds + most_units + 1) {}
 
 Strip StripStorage::Finish(int64_t units, int dim) const {
   const int64_t count = bounds[units];
   std::fill_n(&rows[count], kLookAhead, count ? rows[count - 1] : nullptr);
-  return {&rows[0], &weights[0], nullptr, &bounds[0], &scales[0], units, dim};
+  return {rows, weights, nullptr, bounds, scales, units, dim};
 }
 
 PieceStrip::PieceStrip(const Piece& piece) : storage(piece.id_count(), piece.end - piece.begin) {
-  const bool all = !piece.table->pruned() &&
-                   (piece.batch->ids.wide ? ListAll<int64_t> : ListAll<int32_t>)(piece, storage);
-  if (all) {
-    ListUnits(piece, storage);
-  } else {
-    fault = ListHeld(piece, storage);
-  }
-  strip = storage.Finish(piece.end - piece.begin, piece.table->dim);
-  if (!all) strip.places = &storage.places[0];
+  const Table& table = *piece.table;
+  const int64_t count = piece.id_count();
+  const bool all = !table.pruned() && ActiveKernels().list_rows(piece.batch->ids, piece.first_id(),
+                                                                count, table, storage.rows);
+  if (!all) fault = ListHeld(piece, storage);
+  // The kernels prefetch only the rows after these.
+  const int64_t listed = all ? count : storage.bounds[piece.end - piece.begin];
+  for (int64_t i = 0, first = Min(listed, PrefetchDistance(table.row_bytes)); i < first; ++i)
+    Prefetch(storage.rows[i], Min<int64_t>(table.row_bytes, 4096));
+  const bool singles = all && ListUnits(piece, storage);
+  strip = storage.Finish(piece.end - piece.begin, table.dim);
+  strip.singles = singles;
+  if (!all) strip.places = storage.places;
 }
 
 }  // namespace tbe::cpu

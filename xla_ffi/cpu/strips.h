@@ -8,16 +8,18 @@
 
 namespace tbe::cpu {
 
-struct StripStorage {
+class StripStorage {
+  Array<char> bytes_;
+
+ public:
   StripStorage(int64_t most_rows, int64_t most_units);
 
   // Once the arrays are filled in: adds the look-ahead rows and returns the strip.
   Strip Finish(int64_t units, int dim) const;
 
-  Array<const char*> rows;
-  Array<float> weights;
-  Array<int32_t> places, bounds;
-  Array<float> scales;
+  const char** const rows;
+  float *const weights, *const scales;
+  int32_t *const bounds, *const places;
 };
 
 // The table rows that a piece reads, without its padding and bad ids.

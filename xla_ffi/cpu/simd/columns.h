@@ -5,11 +5,15 @@
 #include <type_traits>
 
 #include "xla_ffi/common/formats.h"
+#include "xla_ffi/common/indices.h"
 
 namespace tbe::cpu {
 namespace {
 
-inline constexpr int kLanes = TBE_LANES;
+inline constexpr int kLanes = TBE_LANES, kVectorBytes = 4 * kLanes;
+
+// How far to prefetch in an array that is read in order, but too briefly for the hardware to help.
+inline constexpr int64_t kStreamAhead = 2048;
 
 template <int N>
 using Int = std::integral_constant<int, N>;
@@ -34,6 +38,35 @@ template <class V> void Stream(void* to, V x);
 TBE_INLINE void EndStreaming() {}
 #endif
 // clang-format on
+
+template <class V>
+TBE_INLINE bool AnyBit(V x) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return _mm512_test_epi32_mask(__m512i(x), __m512i(x));
+#endif
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) return !_mm256_testz_si256(__m256i(x), __m256i(x));
+#endif
+  uint64_t words[(sizeof(V) + 7) / 8] = {}, any = 0;
+  Write(words, x);
+  for (const uint64_t word : words) any |= word;
+  return any != 0;
+}
+
+// Returns fn(the array, as a pointer of its own type).
+template <class Fn>
+TBE_INLINE auto VisitIndices(Indices indices, Fn&& fn) {
+  return indices.wide ? fn(static_cast<const int64_t*>(indices.data))
+                      : fn(static_cast<const int32_t*>(indices.data));
+}
+
+// Calls fn(start) on slices of N that cover [0, count). count is at least N, and the last slice may
+// overlap the one before it.
+template <int N, class Fn>
+TBE_INLINE void Cover(int64_t count, Fn&& fn) {
+  for (int64_t start = 0; start < count - N; start += N) fn(start);
+  fn(count - N);
+}
 
 // Calls fn(Int<N>, column) on disjoint slices of N columns that together cover [0, dim).
 template <class Fn>

@@ -3,6 +3,8 @@
 // of a function to a CPU that cannot run it.
 #include "xla_ffi/cpu/kernels.h"
 
+#include "xla_ffi/cpu/simd/list.h"
+#include "xla_ffi/cpu/simd/move.h"
 #include "xla_ffi/cpu/simd/pool.h"
 #include "xla_ffi/cpu/simd/quantize.h"
 #include "xla_ffi/cpu/simd/update.h"
@@ -11,7 +13,10 @@ namespace tbe::cpu {
 
 extern constinit const Kernels TBE_KERNELS = {
     .name = TBE_ISA_NAME,
+    .list_rows = ListRows,
+    .list_bounds = ListBounds,
     .select_pool = SelectPool,
+    .select_singles = SelectSingles,
     .pool_max = PoolMax,
     .dot = Dot,
     .sum_winners = SumWinners,
@@ -20,6 +25,9 @@ extern constinit const Kernels TBE_KERNELS = {
     .convert_rows = ConvertRows,
     .squares = Squares,
     .encode = Encode,
+    .check_bags = CheckBags,
+    .copy_rows = CopyRows,
+    .spoil = Spoil,
 };
 
 }  // namespace tbe::cpu

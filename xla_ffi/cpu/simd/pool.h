@@ -8,6 +8,12 @@
 namespace tbe::cpu {
 namespace {
 
+// Only whole cache lines are worth streaming.
+TBE_INLINE bool Streams(const Values& out, int dim) {
+  const int64_t sizes = (out.stride | dim) * ElementBytes(out.format);
+  return out.bypass_cache && (reinterpret_cast<uintptr_t>(out.data) | sizes) % kCacheLine == 0;
+}
+
 // Sums stay in K registers of N lanes while a unit's rows are added. Wider rows take several
 // passes. Where the columns do not fill the blocks, the last vector or the last block overlaps the
 // one before it and computes the same values again, so there is no slow tail.
@@ -18,10 +24,7 @@ void Pool(const Strip& shared, Values out) {
   const int64_t last_block = Max(strip.dim - N * K, 0), last_vector = Min(strip.dim, N * K) - N;
   const char* const* const ahead = strip.rows + PrefetchDistance(RowBytes<Codec>(strip.dim));
   const int64_t out_bytes = ElementBytes(out.format);
-  const bool stream =
-      out.bypass_cache &&
-      (reinterpret_cast<uintptr_t>(out.data) | (out.stride | strip.dim) * out_bytes) % kCacheLine ==
-          0;
+  const bool stream = Streams(out, strip.dim);
   for (int64_t unit = 0; unit < strip.units; ++unit, out.data += out.stride * out_bytes) {
     const int64_t begin = strip.bounds[unit], end = strip.bounds[unit + 1];
     for (int64_t column = 0; column < strip.dim; column += N * K) {
@@ -35,9 +38,14 @@ void Pool(const Strip& shared, Values out) {
       const int64_t skip = ColumnByte<Codec>(start);
       float bias = 0.0f;  // The same for every column, so it is added once at the end.
       for (int64_t i = begin; i < end; ++i) {
-        PrefetchFixed<ColumnByte<Codec>(N * K)>(ahead[i] + skip);
-        if constexpr (Quantized<Codec>)
+        if constexpr (Quantized<Codec>) {
+          constexpr int kLast = ColumnByte<Codec>(N * K) + 4;
+#pragma GCC unroll 8
+          for (int at = 0; at <= kLast; at += kCacheLine) __builtin_prefetch(ahead[i] + skip + at);
           __builtin_prefetch(ahead[i] + header + 4 * Codec::kHeaderWords - 1);
+        } else {
+          PrefetchFixed<ColumnByte<Codec>(N * K)>(ahead[i] + skip);
+        }
         const Affine affine = OpenRow<Codec>(strip.rows[i], header);
         const char* const row = strip.rows[i] + skip;
         const float weight = strip.weights[i] * affine.scale;
@@ -70,6 +78,51 @@ PoolFn SelectPool(Format rows, int dim) {
   return VisitRowFormat(rows, [&]<class Codec>(Codec) {
     return WithBlock<Quantized<Codec>>(dim,
                                        [](auto n, auto k) -> PoolFn { return Pool<Codec, n, k>; });
+  });
+}
+
+// With one row a unit there are no sums to keep, and Pool's work for each unit would be most of it.
+template <class Codec, class Out, int N>
+void Singles(const Strip& shared, Values out) {
+  using Stored = typename Out::Stored;
+  const Strip strip = shared;
+  const int64_t header = HeaderOffset<Codec>(strip.dim), row_bytes = RowBytes<Codec>(strip.dim);
+  const int64_t out_stride = out.stride * sizeof(Stored);
+  const char* const* const ahead = strip.rows + PrefetchDistance(row_bytes);
+  const auto run = [&](auto put) TBE_LAMBDA {
+    char* to = out.data;
+    for (int64_t i = 0; i < strip.units; ++i, to += out_stride) {
+      const char *const row = strip.rows[i], *const later = ahead[i];
+      __builtin_prefetch(later + row_bytes - 1);
+      const Affine affine = OpenRow<Codec>(row, header);
+      const float weight = strip.weights[i] * affine.scale;
+      const float bias = 0.0f + strip.weights[i] * affine.bias;
+      Cover<N>(strip.dim, [&](int64_t column) TBE_LAMBDA {
+        const int64_t skip = ColumnByte<Codec>(column);
+        __builtin_prefetch(later + skip);
+        Floats<N> x = Floats<N>{} + weight * LoadUnscaled<Codec, N>(row + skip);
+        if constexpr (Quantized<Codec>) x += bias;
+        put(to + column * sizeof(Stored), Out::template Encode<N>(x));
+      });
+    }
+  };
+  if constexpr (N == kLanes && kCanStream<Vector<Stored, N>>) {
+    if (Streams(out, strip.dim)) {
+      run([](char* to, auto x) TBE_LAMBDA { Stream(to, x); });
+      return EndStreaming();
+    }
+  }
+  constexpr int64_t kUnitsAhead = 16;
+  run([&](char* to, auto x) TBE_LAMBDA {
+    __builtin_prefetch(to + kUnitsAhead * out_stride, 1);
+    Write(to, x);
+  });
+}
+
+PoolFn SelectSingles(Format rows, int dim, Format out) {
+  if (dim < kLanes) return SelectPool(rows, dim);
+  return VisitRowFormat(rows, [&]<class Codec>(Codec) {
+    return VisitFormat(out, []<class Out>(Out) -> PoolFn { return Singles<Codec, Out, kLanes>; });
   });
 }
 

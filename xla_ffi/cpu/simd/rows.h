@@ -28,7 +28,15 @@ TBE_INLINE Floats<N> LoadUnscaled(const char* at) {
     constexpr uint32_t kMask = (1 << Codec::kBits) - 1;
     const Words<N> shifts = Iota<N>() * Codec::kBits;
     Words<N> words = Broadcast<N>(at);
-    if constexpr (N * Codec::kBits > 32) words = shifts < 32 ? words : Broadcast<N>(at + 4);
+#if defined(__AVX512F__)
+    if constexpr (N == 16) {
+      if constexpr (Codec::kBits == 4)
+        words = Words<N>(_mm512_mask_set1_epi32(__m512i(words), 0xff00, Read<int32_t>(at + 4)));
+      // A permutation reads only 4 bits of each lane, so it both masks and converts.
+      return _mm512_maskz_permutexvar_ps(0xffff, __m512i(words >> (shifts & 31)),
+                                         Codec::template Value<N>(Iota<N>() & kMask));
+    }
+#endif
     if constexpr (kLanes > 4) {
       return Codec::template Value<N>(words >> (shifts & 31) & kMask);
     } else {  // SSE2 cannot shift each lane by its own count.

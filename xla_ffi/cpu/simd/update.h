@@ -28,7 +28,7 @@ TBE_INLINE void StoreRow(const Table& table, int64_t row, const float* values) {
 }
 
 void StoreRows(const Table& table, RowGradients gradients) {
-  const int64_t distance = PrefetchDistance(table.row_bytes);
+  const int64_t distance = PrefetchDistance(2 * table.row_bytes);
   for (int64_t i = 0; i < gradients.count; ++i) {
     Prefetch<true>(table.Row(gradients.rows[i + distance]), table.row_bytes);
     StoreRow(table, gradients.rows[i], gradients.values + i * table.dim);
@@ -107,7 +107,7 @@ int64_t Update(const Table& shared_table, const Training& shared_training, const
   const Step step = shared_step;
   const auto optimizer = Read<Optimizer>(&step.settings);
   const int64_t distance = PrefetchDistance(
-      table.row_bytes + (training.slot_widths[0] + training.slot_widths[1]) * sizeof(float));
+      2 * (table.row_bytes + (training.slot_widths[0] + training.slot_widths[1]) * sizeof(float)));
   int64_t skipped = -1;
   for (int64_t i = 0; i < gradients.count; ++i) {
     const int64_t ahead = gradients.rows[i + distance];
