@@ -64,7 +64,10 @@ def nnx_jit(workload: Workload) -> Runner:
 
 def functional(workload: Workload) -> Runner:
     model: Any = Model(workload)
-    tables, layer = model.embed.table_list(), (model.hidden.kernel[...], model.hidden.bias[...])
+    tables, layer = (
+        model.embed.tables.get_value(),
+        (model.hidden.kernel[...], model.hidden.bias[...]),
+    )
     carry = tables, SPARSE.init(tables), layer, DENSE.init(layer)
 
     @functools.partial(jax.jit, donate_argnums=0)

@@ -78,7 +78,7 @@ def assert_close(found, expected):
 
 def test_outputs_by_name_from_every_kind_of_input():
     embed = Model(pooling={"user": "sum", "seen": "mean", "item": "sum"}).embed
-    users, items = (np.asarray(table, np.float64) for table in embed.table_list())
+    users, items = (np.asarray(table, np.float64) for table in embed.tables.get_value())
     seen = np.stack([items[[2, 2, 6]].mean(axis=0), np.zeros(3)])
     expected = {"user": users[[1, 4]], "seen": seen, "item": items[[6, 0]]}
     parts = dict(zip(FEATURES, BAGS.split(capacity=5), strict=True))
@@ -113,14 +113,14 @@ def test_gradients_are_the_dense_ones_and_change_nothing(loss, pooling):
     found, grads = nnx.jit(tnx.value_and_grad(loss))(model, BAGS)
     tables = expected.pop("embed")["tables"]
     assert_close((found, grads.dense), (value, expected))
-    assert_close(grads.sparse["embed"].to_dense(), [tables["users"][...], tables["items"][...]])
+    assert_close(grads.sparse["embed"].to_dense(), tables.get_value())
     jax.tree.map(np.testing.assert_array_equal, nnx.to_pure_dict(nnx.state(model)), before)
 
 
 @pytest.mark.parametrize("how", ["jit_step", "nnx.jit", "eager"])
 def test_steps_match_the_functional_api(how):
     model, sparse, dense = Model(), tbe.optim.adam(0.1), optax.adam(0.01)
-    tables, linear = jax.tree.map(jnp.copy, (model.embed.table_list(), model.linear))
+    tables, linear = jax.tree.map(jnp.copy, (model.embed.tables.get_value(), model.linear))
     state, dense_state = sparse.init(tables), dense.init(linear)
     optimizer = tnx.Optimizer(model, dense, sparse)
     step = {
@@ -135,7 +135,7 @@ def test_steps_match_the_functional_api(how):
         tables, state = sparse.apply(pullback(d_pooled), state, tables)
         updates, dense_state = dense.update(d_linear, dense_state)
         linear = optax.apply_updates(linear, updates)
-    assert_close((model.embed.table_list(), model.linear), (tables, linear))
+    assert_close((model.embed.tables.get_value(), model.linear), (tables, linear))
     assert_close(optimizer.states["embed"].get_value(), state)
 
 
@@ -165,9 +165,9 @@ def test_jit_step_is_in_place_and_follows_other_state():
         return jnp.sum(model.dropout(model.norm(model(bags)), rngs=rngs) * model.constant)
 
     step = tnx.jit_step(train(loss), model, optimizer, rngs)
-    addresses = [table.unsafe_buffer_pointer() for table in model.embed.table_list()]
+    addresses = [table.unsafe_buffer_pointer() for table in model.embed.tables.get_value()]
     step(BAGS), step(BAGS)
-    assert [table.unsafe_buffer_pointer() for table in model.embed.table_list()] == addresses
+    assert [table.unsafe_buffer_pointer() for table in model.embed.tables.get_value()] == addresses
     assert rngs.default.count[...] == optimizer.dense.step[...] == 2
     assert model.norm.mean[...] != 0
     model.norm.scale[...], model.norm.bias[...] = jnp.zeros(1), jnp.zeros(1)
@@ -180,7 +180,7 @@ def test_flax_alone_trains_the_tables_too():
     optimizer = nnx.Optimizer(theirs, optax.sgd(0.1), wrt=nnx.Param)
     optimizer.update(theirs, nnx.grad(twice)(theirs, BAGS))
     assert_close(nnx.state(theirs), nnx.state(ours))
-    assert not np.allclose(ours.embed.table_list()[0], Model().embed.table_list()[0])
+    assert not np.allclose(ours.embed.tables.get_value()[0], Model().embed.tables.get_value()[0])
     grads = tnx.grad(once)(theirs, BAGS)
     for wrong in grads, grads.dense:
         with pytest.raises((ValueError, TypeError)):
@@ -201,7 +201,7 @@ def test_several_modules_shared_frozen_and_idle():
         return sum(model[i]({name: np.array([1])})[name].sum() for i, name in calls)
 
     assert tnx.jit_step(train(loss), model, tnx.Optimizer(model, optax.sgd(1), sparse))() == 5
-    found = [table.ravel().tolist() for i in (0, 2, 3) for table in model[i].table_list()]
+    found = [table.ravel().tolist() for i in (0, 2, 3) for table in model[i].tables.get_value()]
     assert found == [[1, -1, 1], [1, 1, 1], [1, -1, 1], [1, 1, 1]]
 
 
@@ -217,8 +217,8 @@ def test_grads_add_scale_and_clip():
 def test_a_quantized_module_serves():
     embed = Model().embed
     served = embed.quantized("int8")
-    assert isinstance(embed.table_list()[0], jax.Array)
-    assert [table.format for table in served.table_list()] == ["int8"] * 2
+    assert isinstance(embed.tables.get_value()[0], jax.Array)
+    assert [table.format for table in served.tables.get_value()] == ["int8"] * 2
     found = nnx.jit(lambda module: module(BAGS))(served)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=0.02), found, embed(BAGS))
 
@@ -229,7 +229,7 @@ def test_a_bad_id_leaves_the_tables_alone():
     step(tbe.Bags.from_lists([[[1]], [[2]], [[8]]]))
     with pytest.raises(tbe.BadValueError, match="id 8"):
         tbe.check()
-    cases.assert_same_bits(model.embed.table_list()[0], Model().embed.table_list()[0])
+    cases.assert_same_bits(model.embed.tables.get_value()[0], Model().embed.tables.get_value()[0])
 
 
 def in_a_scan(model, bags):
@@ -244,7 +244,7 @@ def in_a_scan(model, bags):
         (in_a_scan, "cannot be collected"),
         (lambda m, b: jax.checkpoint(lambda b: once(m, b))(b), "cannot be collected"),
         (lambda m, b: once(nnx.clone(m), b), "cannot be collected"),
-        (lambda m, b: once(m, b) + m.embed.tables["items"][...].sum(), "'items': the loss reads"),
+        (lambda m, b: once(m, b) + m.embed.by_name()["items"].sum(), "'embed' directly"),
     ],
 )
 def test_no_gradient_is_silently_lost(loss, message):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_tbe import _checks
@@ -18,12 +19,13 @@ from jax_tbe._bags import Bags
 from jax_tbe._checks import MAX_COUNT, MAX_DIM, describe
 from jax_tbe._jagged import select_features
 from jax_tbe._lookup import lookup
-from jax_tbe._pruned import PrunedTable
-from jax_tbe._quantized import FormatName, QuantizedTable
+from jax_tbe._quantized import FormatName
 from jax_tbe._reading import Pooling
 from jax_tbe._serving import quantize
-from jax_tbe._storage import stored
+from jax_tbe._storage import Storage, stored
 from jax_tbe.nnx._tape import Tape
+from jax_tbe.sharding import Plan, ShardedTables, TableSpec, plan
+from jax_tbe.sharding._tables import any_tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +50,26 @@ class Table:
         _checks.integer("dim", self.dim, 1, MAX_DIM)
         _checks.float_dtype("dtype", self.dtype)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.dim
+
+    @property
+    def initializer(self) -> Callable[..., jax.Array]:
+        return self.init or _normal
+
+
+def _normal(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+    return jax.nn.initializers.normal(shape[1] ** -0.5)(key, shape, dtype)
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def _create(table: Table, key: jax.Array) -> jax.Array:
-    init = table.init or jax.nn.initializers.normal(table.dim**-0.5)
-    return init(key, (table.rows, table.dim), table.dtype)
+    return table.initializer(key, table.shape, table.dtype)
 
 
 class TableParam(nnx.Param[Any]):
-    """A trainable table. It is a `Param`, so whatever trains or saves parameters includes it."""
+    """A module's tables. It is a `Param`, so whatever trains or saves parameters includes them."""
 
 
 class Embeddings(nnx.Module):
@@ -72,10 +85,11 @@ class Embeddings(nnx.Module):
       pooling: "sum", "mean", "max" or "none"; for all features, or for each by name.
       out_dtype: float32, bfloat16 or float16.
       skip_bad_ids: treat ids that are out of range as padding.
+      sharding: a mesh over which to spread the tables, or a `jax_tbe.sharding.Plan` for them.
       rngs: its `params` stream creates the tables. Needed only for a `Table`.
 
     Attributes:
-      tables: by name, the variable that holds each table.
+      tables: the variable that holds the list of tables, or their `ShardedTables`.
       table_names: in the order given.
       feature_names: in the order given, which is the order that a `Bags` must have.
     """
@@ -90,6 +104,7 @@ class Embeddings(nnx.Module):
         pooling: Pooling | Mapping[str, Pooling] = "sum",
         out_dtype: DTypeLike = jnp.float32,
         skip_bad_ids: bool = False,
+        sharding: Mesh | Plan | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.table_names = _names("tables", tables)
@@ -97,13 +112,17 @@ class Embeddings(nnx.Module):
         self.feature_names = _names("features", features)
         expect_among("features' tables", list(features.values()), self.table_names)
         self.feature_tables = tuple(self.table_names.index(name) for name in features.values())
-        poolings = by_name("pooling", pooling, self.feature_names)
+        poolings = one_for_each("pooling", pooling, self.feature_names)
         expect_among("pooling", poolings, get_args(Pooling))
         self.poolings = tuple(poolings)
         self.out_dtype = _checks.float_dtype("out_dtype", out_dtype)
         self.skip_bad_ids = bool(skip_bad_ids)
-        # Not an nnx.Dict, in which a table named "items" would hide a method.
-        self.tables = nnx.data({name: _variable(name, tables[name], rngs) for name in tables})
+        if rngs is None and any(isinstance(table, Table) for table in tables.values()):
+            raise ValueError("rngs: expected an nnx.Rngs to create a Table, got None")
+        if sharding is None:
+            self._hold([_whole(name, table, rngs) for name, table in tables.items()])
+        else:
+            self._hold(_sharded(tables, sharding, self.feature_tables, rngs))
 
     def __call__(
         self, bags: Bags | Mapping[str, Any], features: Sequence[str] | None = None
@@ -137,13 +156,25 @@ class Embeddings(nnx.Module):
     def quantized(self, format: FormatName) -> Embeddings:
         """A module for serving, with the same features and every table quantized."""
         served = nnx.clone(self)
-        for name, table in zip(self.table_names, self.table_list(), strict=True):
-            served.tables[name] = _variable(name, quantize(table, format), None)
+        tables = self.tables.get_value()
+        if isinstance(tables, ShardedTables):
+            served._hold(tables.quantize(format))
+        else:
+            served._hold([quantize(table, format) for table in tables])
         return served
 
-    def table_list(self) -> list[Any]:
-        """The tables in the order of `table_names`, as the functional API takes them."""
-        return [self.tables[name].get_value() for name in self.table_names]
+    def by_name(self) -> dict[str, Any]:
+        """Each whole table. Sharded ones are gathered on the host, by every process."""
+        tables = self.tables.get_value()
+        whole = tables.gather() if isinstance(tables, ShardedTables) else tables
+        return dict(zip(self.table_names, whole, strict=True))
+
+    def _hold(self, tables: Any) -> None:
+        trainable = Storage() in any_tables(tables).storages
+        # With the names beside them, a checkpoint can refuse tables that are in another order.
+        self.tables = (TableParam if trainable else nnx.Variable)(
+            tables, table_names=self.table_names
+        )
 
     def _features_of(self, bags: Any, features: Sequence[str] | None) -> tuple[str, ...]:
         if isinstance(bags, Mapping) and features is None:
@@ -168,7 +199,7 @@ class Embeddings(nnx.Module):
         return names
 
     def _lookup(self, bags: Bags, names: list[str], pooling: Pooling) -> Sequence[jax.Array]:
-        tables = self.table_list()
+        tables = self.tables.get_value()
         read = tuple(self.feature_tables[self.feature_names.index(name)] for name in names)
         options: dict[str, Any] = {
             "feature_tables": read,
@@ -183,7 +214,8 @@ class Embeddings(nnx.Module):
         if isinstance(output, tuple):
             return output
         # XLA cancels this split against a concatenation of the outputs, and their gradients too.
-        return jax.lax.split(output, [tables[t].shape[1] for t in read], axis=1)
+        shapes = any_tables(tables).shapes
+        return jax.lax.split(output, [shapes[t][1] for t in read], axis=1)
 
 
 def trainable_modules(model: Any) -> dict[str, Embeddings]:
@@ -191,8 +223,7 @@ def trainable_modules(model: Any) -> dict[str, Embeddings]:
     return {
         "/".join(map(str, path)) or ".": node
         for path, node in nnx.iter_graph(model)
-        if isinstance(node, Embeddings)
-        and any(isinstance(table, TableParam) for table in node.tables.values())
+        if isinstance(node, Embeddings) and isinstance(node.tables, TableParam)
     }
 
 
@@ -201,7 +232,7 @@ def expect_among(name: str, values: Sequence[Any], known: Sequence[str]) -> None
         raise ValueError(f"{name}: expected one of {list(known)}, got {describe(unknown[0])}")
 
 
-def by_name(name: str, value: Any, names: Sequence[str]) -> list[Any]:
+def one_for_each(name: str, value: Any, names: Sequence[str]) -> list[Any]:
     """One setting for each of `names`, from a mapping or from a value that all share."""
     if not isinstance(value, Mapping):
         return [value] * len(names)
@@ -216,15 +247,26 @@ def _names(name: str, mapping: Any) -> tuple[str, ...]:
     return tuple(mapping)
 
 
-def _variable(name: str, table: Any, rngs: nnx.Rngs | None) -> nnx.Variable[Any]:
-    if isinstance(table, Table):
-        if rngs is None:
-            raise ValueError(f"rngs: expected an nnx.Rngs to create table {name!r}, got None")
-        table = _create(table, rngs.params())
+def _whole(name: str, table: Any, rngs: Any) -> Any:
+    table = _create(table, rngs.params()) if isinstance(table, Table) else table
     stored(f"tables[{name!r}]", table)
-    table = jnp.array(table) if isinstance(table, np.ndarray) else table
-    serving = isinstance(table, QuantizedTable | PrunedTable)
-    return nnx.Variable(table) if serving else TableParam(table)
+    return jnp.array(table) if isinstance(table, np.ndarray) else table
+
+
+def _sharded(
+    tables: Mapping[str, Any], sharding: Any, feature_tables: tuple[int, ...], rngs: Any
+) -> ShardedTables:
+    specs = tuple(TableSpec.of(f"tables[{name!r}]", table) for name, table in tables.items())
+    if isinstance(sharding, Mesh):
+        sharding = plan(specs, sharding, feature_tables=feature_tables)
+    if not isinstance(sharding, Plan):
+        raise TypeError(f"sharding: expected a Mesh or a Plan, got {describe(sharding)}")
+    if sharding.tables != specs:
+        raise ValueError(f"sharding: expected a plan for {specs}, got one for {sharding.tables}")
+    new = [table.initializer for table in tables.values() if isinstance(table, Table)]
+    if 0 < len(new) < len(tables):
+        raise ValueError("tables: expected all or none to be a Table with `sharding`, got some")
+    return sharding.create(rngs.params(), new) if new else sharding.place(list(tables.values()))
 
 
 def _bags_of(group: list[str], names: tuple[str, ...], bags: Bags | Mapping[str, Any]) -> Bags:

@@ -68,8 +68,8 @@ def value_and_grad(
         modules = trainable_modules(model)
         for path, module in modules.items():
             module.tape = Tape((probes and probes[path], ()), count=Count())
-            for name, table in module.tables.items() if probes else ():
-                table.set_value(guarded(name, table.get_value(), guard))
+            if probes:
+                module.tables.set_value(guarded(path, module.tables.get_value(), guard))
         result = f(model, *args, **kwargs)
         records = {}
         for path, module in modules.items():

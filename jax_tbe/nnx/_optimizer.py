@@ -7,7 +7,7 @@ from flax import nnx
 
 from jax_tbe import optim
 from jax_tbe._checks import describe
-from jax_tbe.nnx._embeddings import by_name, trainable_modules
+from jax_tbe.nnx._embeddings import one_for_each, trainable_modules
 from jax_tbe.nnx._gradients import Grads, dense_filter
 
 
@@ -46,13 +46,15 @@ class Optimizer(nnx.Pytree):
                 "sparse: expected an optimizer from jax_tbe.optim, or a dict of them by table "
                 f"name, got {describe(sparse)}"
             )
-        by_name("sparse", sparse, [n for module in modules.values() for n in module.table_names])
+        one_for_each(
+            "sparse", sparse, [n for module in modules.values() for n in module.table_names]
+        )
         rules = {path: _for_tables(sparse, module.table_names) for path, module in modules.items()}
         self.sparse = tuple(rules.items())
         self.dense = nnx.Optimizer(model, dense, wrt=dense_filter(wrt))
         self.states = nnx.data(
             {
-                path: nnx.OptState(rule.init(modules[path].table_list()))
+                path: nnx.OptState(rule.init(modules[path].tables.get_value()))
                 for path, rule in rules.items()
                 if rule
             }
@@ -73,15 +75,14 @@ class Optimizer(nnx.Pytree):
             )
         # An eager update raises on a bad value, so nothing is stored until all have been made.
         results = {
-            path: rule.apply(grad, self.states[path].get_value(), modules[path].table_list())
+            path: rule.apply(grad, self.states[path].get_value(), modules[path].tables.get_value())
             for path, grad in grads.sparse.items()
             if (rule := rules[path])
         }
         self.dense.update(model, grads.dense, **kwargs)
         for path, (tables, state) in results.items():
             self.states[path].set_value(state)
-            for name, table in zip(modules[path].table_names, tables, strict=True):
-                modules[path].tables[name].set_value(table)
+            modules[path].tables.set_value(tables)
 
 
 def _for_tables(sparse: Any, names: tuple[str, ...]) -> optim.Optimizer | None:

@@ -41,7 +41,7 @@ class Tape(nnx.Variable[Any]):
 
     count: Count
 
-    def lookup(self, tables: list[Any], bags: Bags, options: Options) -> Any:
+    def lookup(self, tables: Any, bags: Bags, options: Options) -> Any:
         probes, records = self.get_value()
         self.count.calls += 1
         if probes is None:
@@ -58,7 +58,7 @@ class Tape(nnx.Variable[Any]):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _probed(options: Options, tables: list[Any], bags: Bags, probe: Any) -> Any:
+def _probed(options: Options, tables: Any, bags: Bags, probe: Any) -> Any:
     return sparse_vjp(tables, bags, **dict(options))
 
 
@@ -96,20 +96,20 @@ _probed.defvjp(_probed_forward, _probed_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def guarded(name: str, table: Any, probe: jax.Array) -> Any:
-    """`table`, which refuses a gradient that does not come through a lookup, and would be lost."""
-    return table
+def guarded(path: str, tables: Any, probe: jax.Array) -> Any:
+    """`tables`, which refuse a gradient that does not come through a lookup, and would be lost."""
+    return tables
 
 
-def _guarded_forward(name: str, table: Any, probe: Any) -> Any:
-    return custom_vjp_primal_tree_values(table), None
+def _guarded_forward(path: str, tables: Any, probe: Any) -> Any:
+    return custom_vjp_primal_tree_values(tables), None
 
 
-def _guarded_backward(name: str, _: None, cotangent: Any) -> Any:
+def _guarded_backward(path: str, _: None, cotangent: Any) -> Any:
     if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(cotangent)):
         raise ValueError(
-            f"table {name!r}: the loss reads it directly, which needs a table-sized gradient. Read "
-            "its rows by calling the module, or wrap it in jax.lax.stop_gradient, or train it "
+            f"the loss reads a table of {path!r} directly, which needs a table-sized gradient. "
+            "Read its rows by calling the module, or wrap it in jax.lax.stop_gradient, or train it "
             "densely with nnx.grad and nnx.Optimizer"
         )
     return None, None
