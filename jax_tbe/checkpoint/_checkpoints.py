@@ -1,0 +1,238 @@
+"""`Checkpoints`: a directory of steps, each beside a snapshot of any store."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jax_tbe import _checks
+from jax_tbe._faults import check
+from jax_tbe.checkpoint import _tree
+
+try:
+    import orbax.checkpoint as ocp
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError('checkpoints need Orbax: pip install ".[checkpoint]"') from error
+
+VERSION = 1
+_MAX_STEP = 2**63 - 1
+
+
+class Checkpoints:
+    """Saves and restores pytrees by step. With several processes, all make the same calls.
+
+    A tree may hold arrays, random keys, Python numbers and strings, optimizer state, quantized,
+    pruned and sharded tables, and NNX objects.
+
+    Args:
+      directory: it is created by the first save. Several processes must all see it.
+      keep: how many of the latest checkpoints to keep, or None for all.
+      store: a `jax_tbe.ssd.Store`, which is then saved and restored with each tree.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, keep: int | None = 3, store: Any = None
+    ) -> None:
+        if "://" in os.fspath(directory):
+            raise ValueError(f"directory: expected a path in a file system, got {directory}")
+        self.directory = Path(directory).expanduser().resolve()
+        self._keep = None if keep is None else _checks.integer("keep", keep, 1, _MAX_STEP)
+        if store is not None and not hasattr(store, "snapshot"):
+            raise TypeError(f"store: expected a jax_tbe.ssd.Store, got {_checks.describe(store)}")
+        self._store = store
+
+    def steps(self) -> list[int]:
+        """The steps that have a complete checkpoint, in order."""
+        names = os.listdir(self.directory) if self.directory.exists() else []
+        numbers = [name.removeprefix("step_") for name in names if name.startswith("step_")]
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def save(self, step: int, tree: Any) -> None:
+        """Writes a checkpoint, whole or not at all, and then drops those past `keep`.
+
+        Raises:
+          BadValueError: from `jax_tbe.check`, so that a spoilt model never replaces a good one.
+        """
+        step = _checks.integer("step", step, 0, _MAX_STEP)
+        if (steps := self.steps()) and step <= steps[-1]:
+            raise ValueError(
+                f"step: expected more than {steps[-1]}, the latest in {self.directory}, got "
+                f"{step}. To go back to an earlier step, first `delete` the later ones"
+            )
+        manifest, arrays = _tree.flatten(tree)
+        check()
+        prefix, snapshot = self._claim(), None
+        if self._store is not None:
+            # The snapshot comes first, so that no checkpoint is ever without its own.
+            self._drop_snapshots(prefix)
+            self._store.snapshot(snapshot := f"{prefix}{step}")
+        items = {
+            "manifest": ocp.args.JsonSave({"version": VERSION, "snapshot": snapshot} | manifest)
+        }
+        if arrays:
+            items["arrays"] = ocp.args.PyTreeSave(arrays)
+        with self._manager() as manager, _without_ocdbt_warning():
+            manager.save(step, args=ocp.args.Composite(**items), force=True)
+        self._drop_snapshots(prefix, step)
+
+    def restore(
+        self,
+        like: Any = None,
+        step: int | None = None,
+        *,
+        partial: bool = False,
+        donate: bool = False,
+    ) -> Any:
+        """Reads a checkpoint, and takes the store back to its snapshot.
+
+        Args:
+          like: a tree with the saved shapes and the placement that is wanted, which may differ from
+            the saved one. Its arrays may be `jax.ShapeDtypeStruct`s. NNX objects in it are updated
+            in place. Without it, the result is a flat dict by path, on the default device.
+          step: by default the latest.
+          partial: allow `like` to leave parts out, and the checkpoint's store to be left alone.
+          donate: free the arrays of `like` first, so that the tables are not in memory twice.
+        """
+        folder = self._folder(step)
+        manifest = _manifest(folder)
+        snapshot, store = manifest["snapshot"], self._store
+        if store is None and snapshot and like is not None and not partial:
+            raise ValueError(
+                f"store: expected the one that {folder} was saved with, got None. To restore "
+                "without it, pass partial=True"
+            )
+        if store is not None and snapshot not in store.snapshots():
+            cause = f"its snapshot {snapshot!r} is missing" if snapshot else "it has no store"
+            raise ValueError(f"store: cannot be restored with {folder}: {cause}")
+        read = functools.partial(_read, folder / "arrays")
+        if like is None:
+            tree = _tree.restore_by_name(manifest, folder / "arrays", read)
+        else:
+            tree = _tree.restore(like, manifest, folder / "arrays", read, partial, donate)
+        if store is not None:
+            store.restore(snapshot)
+        return tree
+
+    def resume(self, tree: Any, *, donate: bool = False) -> tuple[Any, int]:
+        """`(tree, step)` of the latest checkpoint; or if there is none, this new `tree` and 0.
+
+        With a store, a new tree is saved as step 0. A run that is killed before its next
+        checkpoint then goes back to there, although the store has moved on.
+        """
+        if steps := self.steps():
+            return self.restore(tree, steps[-1], donate=donate), steps[-1]
+        if self._store is not None:
+            self.save(0, tree)
+        return tree, 0
+
+    def delete(self, step: int) -> None:
+        """Drops one checkpoint, and its snapshot."""
+        self._folder(_checks.integer("step", step, 0, _MAX_STEP))
+        prefix = self._claim()
+        with self._manager() as manager:
+            manager.delete(step)
+        self._drop_snapshots(prefix)
+
+    def _folder(self, step: int | None) -> Path:
+        steps = self.steps()
+        if not steps:
+            raise FileNotFoundError(f"{self.directory}: expected a checkpoint, got none")
+        step = steps[-1] if step is None else _checks.integer("step", step, 0, _MAX_STEP)
+        if step not in steps:
+            raise FileNotFoundError(
+                f"step: expected one of {steps} in {self.directory}, got {step}"
+            )
+        return self.directory / f"step_{step}"
+
+    def _manager(self) -> Any:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self._keep,
+            step_prefix="step",
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # The next step overwrites the tables in place.
+        )
+        handlers = {"arrays": _array_handler(), "manifest": ocp.JsonCheckpointHandler()}
+        return ocp.CheckpointManager(self.directory, options=options, item_handlers=handlers)
+
+    def _claim(self) -> str:
+        """Marks the directory as ours, and gives the start of its snapshots' names.
+
+        The mark is random, so that directories which share a store leave each other's alone.
+        """
+        if not self._marks():
+            for step in self.steps():  # Or `keep` would delete what somebody else has written.
+                _manifest(self._folder(step))
+            if jax.process_index() == 0:
+                self.directory.mkdir(parents=True, exist_ok=True)
+                (self.directory / f"jax_tbe-{uuid.uuid4().hex}").touch()
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("jax_tbe.checkpoint")
+        if not self._marks():
+            raise OSError(f"directory: expected all processes to share {self.directory}")
+        return f"{self._marks()[0].name}-step-"
+
+    def _marks(self) -> list[Path]:
+        return sorted(self.directory.glob("jax_tbe-" + "[0-9a-f]" * 32))
+
+    def _drop_snapshots(self, prefix: str, *saved: int) -> None:
+        """Deletes this directory's snapshots that have no checkpoint.
+
+        A shared file system may not yet list the step that was just `saved`.
+        """
+        kept = {f"{prefix}{step}" for step in (*self.steps(), *saved)}
+        for name in () if self._store is None else self._store.snapshots():
+            if name.startswith(prefix) and name not in kept:
+                self._store.delete_snapshot(name)
+
+
+def _array_handler() -> Any:
+    # One plain file for each shard, which `SavedRows` can map.
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False)
+
+
+@contextlib.contextmanager
+def _without_ocdbt_warning() -> Iterator[None]:
+    """Orbax warns at every save that it has no OCDBT files to merge, though none were asked for."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(wanted)
+
+
+def _read(folder: Path, shardings: dict[str, Any]) -> dict[str, Any]:
+    how = {
+        number: ocp.RestoreArgs(np.ndarray) if s is None else ocp.ArrayRestoreArgs(sharding=s)
+        for number, s in shardings.items()
+    }
+    args = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
+    with ocp.Checkpointer(_array_handler()) as reader:
+        return reader.restore(folder, args=args)
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / "manifest" / "metadata").read_text("utf-8"))
+        version = manifest["version"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise ValueError(
+            f"{folder}: has no readable manifest, so it is damaged or was not written by jax_tbe"
+        ) from None
+    if version != VERSION:
+        raise ValueError(
+            f"{folder}: expected format version {VERSION}, got {version}. Upgrade jax_tbe"
+        )
+    return manifest
