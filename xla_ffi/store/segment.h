@@ -24,7 +24,7 @@ inline constexpr uint32_t kMostSeen = (1 << 24) - 1;
 
 // A segment's number in its table << kRecordBits | a record's number in the segment.
 using Location = uint64_t;
-inline constexpr int kRecordBits = 20, kLocationBits = 39;
+inline constexpr int kRecordBits = 20, kLocationBits = 38;
 inline constexpr int64_t kMostRecords = 1 << kRecordBits;
 
 inline int64_t SegmentOf(Location location) { return location >> kRecordBits; }

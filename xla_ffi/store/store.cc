@@ -151,6 +151,7 @@ void Store::Write(int64_t table, std::vector<Entry> entries, const Rows* rows) {
   for (Entry& entry : entries) {
     if (!owns_all) CheckKey(table, entry.key);
     entry.version = version_ + 1;
+    entry.seen = std::min(entry.seen, kMostSeen);
   }
   stored.Write(entries, rows, OwnThreads());
   Changed();

@@ -82,6 +82,7 @@ class StoredTable {
   // A value of the index.
   struct Place {
     uint64_t bits;
+    static_assert(uint64_t{kMostSeen} >> (62 - kLocationBits) == 0);
 
     static Place OfLine(int64_t line) { return {static_cast<uint64_t>(line) << 2 | 1}; }
     static Place OfRecord(Location location, uint32_t seen) {
