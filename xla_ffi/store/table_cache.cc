@@ -7,10 +7,10 @@
 namespace tbe::store {
 namespace {
 
-constexpr int32_t kMissed = INT32_MIN;  // Between FindCached and Load.
+constexpr int32_t kMissed = Request::kForeign - 1;  // Between FindCached and Load. Past any line.
 constexpr int64_t kLinesPerWrite = 1 << 16;
 
-bool IsLine(int32_t line) { return line >= 0 && line != Request::kForeign; }
+bool IsLine(int32_t line) { return line >= 0 && line < kMissed; }
 
 // Calls fn(line) for each line of a request, with later ones on their way from memory.
 template <class Fn>
