@@ -51,7 +51,12 @@ Directory::Directory(const std::string& path, bool read_only, const Manifest& em
   if (read_only) return;
   // A killed writer may have left its last rename unsynced. Nothing may be removed until it lasts.
   handle_->Sync();
-  SyncDirectory(path + "/..");
+  if (ListDirectory(SnapshotPath(""))) SyncDirectory(SnapshotPath(""));
+  try {
+    SyncDirectory(path + "/..");
+  } catch (const Error& error) {
+    if (error.code != EACCES) throw;  // A store may lie in a directory that its user cannot list.
+  }
 }
 
 void Directory::Sweep() {
@@ -64,7 +69,14 @@ void Directory::Sweep() {
     if (name == kNextManifestName || (Files::IsNamedLike(name) && !used.contains(file)))
       Remove(file);
   }
-  Remove(SnapshotPath(kUnfinished));
+  RemoveUnfinished();
+}
+
+void Directory::RemoveUnfinished() {
+  const std::string unfinished = SnapshotPath(kUnfinished);
+  if (!ListDirectory(unfinished)) return;
+  SyncDirectory(SnapshotPath(""));  // Or a power cut could give the emptied one its old name back.
+  Remove(unfinished);
 }
 
 void Directory::Prepare(const Manifest& manifest) {
@@ -109,7 +121,7 @@ void Directory::SaveSnapshot(const std::string& name) {
   const std::string unfinished = SnapshotPath(kUnfinished);
   MakeDirectory(SnapshotPath(""));
   handle_->Sync();
-  Remove(unfinished);
+  RemoveUnfinished();
   MakeDirectory(unfinished);
   const Manifest linked = committed_.LinkInto(unfinished);
   linked.Write(unfinished + "/" + kManifestName);
@@ -129,14 +141,12 @@ Manifest Directory::ReadSnapshot(const std::string& name) const {
 
 void Directory::DeleteSnapshot(const std::string& name) {
   ExpectSnapshot(name, true);
-  const std::string unfinished = SnapshotPath(kUnfinished);
-  Remove(unfinished);
+  RemoveUnfinished();
   File snapshot(SnapshotPath(name), File::Mode::kRead);
   if (!snapshot.TryLock(false))
     throw Error(Text(SnapshotPath(name), " is open in another Store"), EBUSY);
-  Rename(SnapshotPath(name), unfinished);
-  SyncDirectory(SnapshotPath(""));
-  Remove(unfinished);
+  Rename(SnapshotPath(name), SnapshotPath(kUnfinished));
+  RemoveUnfinished();
 }
 
 }  // namespace tbe::store

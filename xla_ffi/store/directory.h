@@ -35,6 +35,7 @@ class Directory {
 
  private:
   std::string SnapshotPath(const std::string& name) const;
+  void RemoveUnfinished();
 
   const std::string path_;
   std::optional<File> handle_;
