@@ -30,7 +30,9 @@ Store::Store(Options options) : options_(std::move(options)) {
   const Manifest& found = directory_.emplace(options_.path, options_.read_only, empty).committed();
   if (found.schema != empty.schema || found.tables.size() != empty.tables.size())
     throw Error(Text(options_.path, " holds other tables: ", found.schema));
-  LoadTables();
+  tables_ = LoadTables(found);
+  quotas_.resize(tables_.size());
+  step_ = found.step;
   if (!options_.read_only) directory_->Sweep();
   try {
     prefetcher_ = std::thread(&Store::PrefetchForever, this);
@@ -43,18 +45,26 @@ Store::Store(Options options) : options_(std::move(options)) {
 
 Store::~Store() { Close(); }
 
-void Store::LoadTables() {
-  Manifest manifest = directory_->committed();
-  ++generation_;
-  tables_.clear();
-  tables_.resize(options_.shapes.size());
-  quotas_.assign(tables_.size(), 0);
-  OwnThreads().Run(tables_.size(), [&](int64_t t) {
+void Store::CheckRowBytes(const Manifest& manifest) const {
+  for (size_t t = 0; t < manifest.tables.size(); ++t) {
+    const int64_t expected = options_.shapes[t].row_bytes();
+    for (const Segment& segment : manifest.tables[t]) {
+      const Files& files = *segment.files;
+      if (segment.has_rows() && files.row_bytes != expected)
+        Damaged(files.rows_path, "expected rows of ", expected, " bytes, got ", files.row_bytes);
+    }
+  }
+}
+
+Store::Tables Store::LoadTables(Manifest manifest) const {
+  CheckRowBytes(manifest);
+  Tables tables(options_.shapes.size());
+  OwnThreads().Run(tables.size(), [&](int64_t t) {
     for (Segment& segment : manifest.tables[t]) segment.Measure();
-    tables_[t] = std::make_unique<StoredTable>(options_.shapes[t], options_.path,
-                                               std::move(manifest.tables[t]));
+    tables[t] = std::make_unique<StoredTable>(options_.shapes[t], options_.path,
+                                              std::move(manifest.tables[t]));
   });
-  step_ = manifest.step;
+  return tables;
 }
 
 void Store::Check(Access access) const {
@@ -182,7 +192,9 @@ Manifest Store::Picture() {
 
 Manifest Store::SnapshotPicture(const std::string& name) {
   const Lock lock = Enter(Access::kRead);
-  return directory_->ReadSnapshot(name);
+  Manifest picture = directory_->ReadSnapshot(name);
+  CheckRowBytes(picture);
+  return picture;
 }
 
 View Store::ViewOf(const Manifest& picture, int64_t table, bool with_rows, uint64_t first_bucket,
@@ -225,20 +237,16 @@ void Store::Snapshot(const std::string& name) {
 
 void Store::Restore(const std::string& name) {
   const Lock lock = Enter(Access::kRecover);
-  // A damaged snapshot is refused before it replaces anything.
   Manifest manifest = directory_->ReadSnapshot(name);
-  for (Segments& segments : manifest.tables) {
-    for (Segment& segment : segments) {
-      segment.Measure();
-      segment.ReadEntries();
-    }
-  }
+  manifest.EachSegment([](Segment segment) { segment.Measure(); });  // Errors name its own files.
   manifest = manifest.LinkInto(options_.path);
+  // A snapshot that the store could not open again is refused before it replaces anything.
+  Tables tables = LoadTables(manifest);
   directory_->Prepare(manifest);
-  Irreversibly([&] {
-    directory_->Publish(std::move(manifest));
-    LoadTables();
-  });
+  Irreversibly([&] { directory_->Publish(std::move(manifest)); });
+  tables_ = std::move(tables);
+  ++generation_;
+  step_ = directory_->committed().step;
   Changed();
   broken_.clear();
   uncommitted_ = reclaimed_since_commit_ = false;

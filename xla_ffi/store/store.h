@@ -104,7 +104,10 @@ class Store {
   // Enter(kWrite), once the reclaimer has caught up.
   Lock EnterToAppend();
   void CheckKey(int64_t table, uint64_t key) const;
-  void LoadTables();
+  using Tables = std::vector<std::unique_ptr<StoredTable>>;
+  // Throws if the manifest does not fit this store's tables.
+  void CheckRowBytes(const Manifest& manifest) const;
+  Tables LoadTables(Manifest manifest) const;
   // Runs fn, after whose failure only the last commit can be trusted.
   void Irreversibly(const std::function<void()>& fn);
   Manifest Current() const;  // Without dirty rows.
@@ -126,7 +129,7 @@ class Store {
 
   FairMutex mutex_;
   std::optional<Directory> directory_;
-  std::vector<std::unique_ptr<StoredTable>> tables_;
+  Tables tables_;
   std::vector<int64_t> quotas_;  // Of each table's cache, in lines.
   int32_t step_ = 0;
   uint64_t version_ = RandomWord();

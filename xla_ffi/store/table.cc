@@ -10,13 +10,7 @@ namespace tbe::store {
 StoredTable::StoredTable(const Shape& shape, const std::string& directory, Segments segments)
     : shape_(shape), cache_(shape_), log_(directory, shape.row_bytes(), std::move(segments)) {
   const Segments& all = log_.segments();
-  for (const Segment& segment : all) {
-    if (segment.has_rows() && segment.files->row_bytes != shape.row_bytes()) {
-      Damaged(segment.files->rows_path, "expected rows of ", shape.row_bytes(), " bytes, got ",
-              segment.files->row_bytes);
-    }
-    Census(segment.has_rows()) += segment.live;
-  }
+  for (const Segment& segment : all) Census(segment.has_rows()) += segment.live;
   index_.Reserve(counters_.rows + counters_.waiting_keys);
   for (size_t s = 0; s < all.size(); ++s) {
     const std::vector<Entry> entries = all[s].ReadEntries();
