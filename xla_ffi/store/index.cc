@@ -11,8 +11,8 @@ namespace tbe::store {
 namespace {
 
 // Shares of the cells in use.
-constexpr double kMostLoad = 0.8, kFreshLoad = 0.57, kLeastLoad = 0.52;
-constexpr int64_t kLeastCells = 256;
+constexpr double kMostLoad = 0.8, kFreshLoad = 0.57;
+constexpr int64_t kLeastCells = 256, kMostBytesPerKey = 31;
 
 }  // namespace
 
@@ -31,7 +31,10 @@ void Index::Reserve(int64_t more) {
 }
 
 void Index::Shrink() {
-  if (capacity_ > kLeastCells && size_ < kLeastLoad * capacity_) Rebuild(size_);
+  try {
+    if (capacity_ > kLeastCells && bytes() > kMostBytesPerKey * size_) Rebuild(size_);
+  } catch (const std::bad_alloc&) {  // It stays as it is.
+  }
 }
 
 // The old cells are given back as the new ones are first touched, so the two never add up.

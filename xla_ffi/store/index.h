@@ -1,4 +1,4 @@
-// A hash map from 64-bit keys to nonzero 64-bit values, in 20 to 31 bytes a key.
+// A hash map from 64-bit keys to nonzero 64-bit values, in 20 to 32 bytes a key.
 #pragma once
 
 #include <span>
@@ -30,8 +30,15 @@ class Index {
     return std::exchange(cell->value, value);
   }
   void Erase(uint64_t key);
-  // Gives back what erasing has left unused.
-  void Shrink();
+  // Erases each key for which goes(value) is true, and gives back what that leaves unused.
+  template <class Goes>
+  void EraseIf(Goes&& goes) {
+    const Cell* const cells = pages_.As<Cell>();
+    for (int64_t at = 0; at < capacity_; ++at) {
+      while (cells[at].value != 0 && goes(cells[at].value)) Erase(cells[at].key);
+    }
+    Shrink();
+  }
 
   // Calls fn(i) for each i in [0, count), with the cell of key(i) already on its way from memory.
   template <class Key, class Fn>
@@ -65,6 +72,7 @@ class Index {
     return cells + at;
   }
   void Rebuild(int64_t keys);
+  void Shrink();
 
   Pages pages_;
   int64_t capacity_ = 0, size_ = 0;

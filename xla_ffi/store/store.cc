@@ -116,6 +116,7 @@ int32_t Store::step() {
 }
 
 void Store::SetStep(int32_t step) {
+  Require(step >= 0, "step: expected at least 0, got ", step);  // A manifest holds no other.
   const Lock lock = Enter(Access::kWrite);
   step_ = step;
   Changed();
@@ -170,8 +171,11 @@ void Store::Write(int64_t table, std::vector<Entry> entries, const Rows* rows) {
 int64_t Store::Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_t most_rows) {
   const Lock lock = Enter(Access::kWrite);
   StoredTable& stored = *tables_.at(table);
+  Require(most_age >= 0 && most_rows >= 0, "expected an age and a budget of at least 0, got ",
+          most_age, " and ", most_rows);
+  const int64_t gone = stored.Evict({step_ - most_age, least_seen, most_rows}, OwnThreads());
   Changed();
-  return stored.Evict({step_ - most_age, least_seen, most_rows}, OwnThreads());
+  return gone;
 }
 
 Manifest Store::Current() const {

@@ -73,7 +73,7 @@ class StoredTable {
 
   // Where the rows of those keys that are not cached lie, ascending.
   std::vector<Location> Locate(std::span<const uint64_t> keys);
-  // Returns how many rows went. If it throws, some may have.
+  // Returns how many rows went.
   int64_t Evict(const Eviction& eviction, const cpu::Threads& threads);
   // Points keys at copies of their records, unless those have died meanwhile.
   void Relocate(std::span<const Entry> entries, std::span<const Location> from, Location to);

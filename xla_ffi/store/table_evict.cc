@@ -58,27 +58,28 @@ int64_t StoredTable::Evict(const Eviction& eviction, const cpu::Threads& threads
   }
 
   // A key that waits for admission goes too if it is older than every row that a budget keeps.
-  const int64_t before = counters_.rows;
-  std::vector<uint64_t> keys;
-  const auto drop = [&] {
-    index_.Each(
-        keys.size(), [&](int64_t i) { return keys[i]; },
-        [&](int64_t i) {
-          Forget({index_.Find(keys[i])});
-          index_.Erase(keys[i]);
-        });
-    keys.clear();
-  };
+  std::vector<std::vector<bool>> doomed;
+  for (const Segment& segment : segments) doomed.emplace_back(segment.records);
+  bool any = false;
   for (const bool with_rows : {false, true}) {
-    EachLive(segments, with_rows, [&](const Entry& entry, Location) {
+    EachLive(segments, with_rows, [&](const Entry& entry, Location location) {
       const bool young = with_rows ? RankOf(entry) >= least : entry.step >= least >> 96;
-      if (passes(entry) && young) return;
-      keys.push_back(entry.key);
-      if (keys.size() == 4096) drop();
+      if (!passes(entry) || !young) doomed[SegmentOf(location)][RecordOf(location)] = any = true;
     });
   }
-  drop();
-  index_.Shrink();
+  if (!any) return 0;
+
+  // Nothing has changed so far, and nothing can fail from here on.
+  const int64_t before = counters_.rows;
+  index_.EraseIf([&](uint64_t value) {
+    const Place place{value};
+    if (place.cached() && cache_.line(place.line()).state == Line::State::kUnseen) return false;
+    const Location location =
+        place.cached() ? cache_.line(place.line()).location : place.location();
+    if (!doomed[SegmentOf(location)][RecordOf(location)]) return false;
+    Forget(place);
+    return true;
+  });
   return before - counters_.rows;
 }
 
