@@ -77,7 +77,7 @@ void Store::Settle() {
   if (options_.read_only) return;
   reclaim_failure_ = nullptr;
   reclaim_due_ = true;
-  while (reclaim_due_) {
+  for (const uint64_t rests = rests_; rests_ == rests;) {
     reclaimer_wakes_.notify_one();
     reclaimed_.wait(lock);
     Check(Access::kRead);
@@ -99,6 +99,7 @@ void Store::ReclaimForever() {
       // A full disk is for writers to report, and their commit is what frees space.
       if (!IsFullDisk(failure)) recorded_->Add(reclaim_failure_);
     }
+    rests_ += !reclaim_due_;
     reclaimed_.notify_all();
     if (reclaim_due_ || *closed_) continue;
     resting_ = true;

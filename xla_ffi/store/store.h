@@ -140,6 +140,7 @@ class Store {
   std::condition_variable_any reclaimer_wakes_, reclaimed_;
   bool reclaim_due_ = true, resting_ = false;
   bool reclaimed_since_commit_ = false;
+  uint64_t rests_ = 0;                  // How often the reclaimer has run out of work.
   std::exception_ptr reclaim_failure_;  // Reclaiming pauses until the next commit.
 
   std::mutex side_mutex_;  // Guards what follows, which callers must not wait long for.
