@@ -1,5 +1,7 @@
 #include "xla_ffi/store/segment.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
@@ -105,10 +107,11 @@ Files::Files(const std::string& directory, uint64_t name, int64_t row_bytes, boo
       row_bytes(row_bytes),
       keys_path(Stem(directory, name) + ".keys"),
       rows_path(Stem(directory, name) + ".rows"),
-      keep(keep) {}
+      keep(keep),
+      process_(getpid()) {}
 
 Files::~Files() {
-  if (keep) return;
+  if (keep || process_ != getpid()) return;
   Remove(keys_path);
   if (row_bytes > 0) Remove(rows_path);
 }

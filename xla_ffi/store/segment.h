@@ -47,6 +47,9 @@ class Files {
   const int64_t row_bytes;
   const std::string keys_path, rows_path;
   std::atomic<bool> keep;
+
+ private:
+  const int process_;  // A forked child owns no files.
 };
 
 // A copy is a fixed picture of the segment, since written records never change.
