@@ -16,13 +16,16 @@ import movielens
 import numpy as np
 import optax
 import pandas as pd
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 import jax_tbe as tbe
+from jax_tbe import sharding
 
 DIM = 32  # Of each table. Column 0 is a bias.
 HIDDEN = 64
 BATCH = 512
+MOST_DEVICES = 64  # Each virtual device takes a thread.
 PENALTY = 0.04  # On the squared norm of the rows that an example reads.
 
 # A large eps keeps a film with one or two ratings from taking full-sized steps.
@@ -31,7 +34,7 @@ DENSE = optax.adam(learning_rate=1e-4)
 
 
 class Model(NamedTuple):
-    tables: list[Any]  # Users, items, genres.
+    tables: Any  # Users, items, genres: a list, or ShardedTables.
     layers: dict[str, jax.Array]
 
 
@@ -45,6 +48,17 @@ def init_model(data: movielens.Ratings, seed: int) -> Model:
         "bias": jnp.zeros(()),
     }
     return Model(tables, layers)
+
+
+def shard(model: Model, data: movielens.Ratings, mesh: Mesh) -> Model:
+    """Spreads the tables and replicates the layers. The lookup then splits the batch by itself."""
+    lengths = [1, 1, float(np.mean(np.sum(data.genres >= 0, axis=1)))]
+    plan = sharding.plan(
+        model.tables, mesh, batch_size=BATCH, bag_lengths=lengths, optimizer=SPARSE
+    )
+    print(plan)
+    layers = jax.device_put(model.layers, NamedSharding(mesh, PartitionSpec()))
+    return Model(plan.place(model.tables), layers)
 
 
 def make_bags(data: movielens.Ratings, examples: np.ndarray) -> tbe.Bags:
@@ -84,8 +98,9 @@ def predict(model: Model, bags: tbe.Bags) -> jax.Array:
     return score(model.layers, tbe.lookup(model.tables, bags, pooling="mean"))
 
 
-def train(data: movielens.Ratings, examples: np.ndarray, epochs: int, seed: int) -> Model:
-    model = init_model(data, seed)
+def train(
+    model: Model, data: movielens.Ratings, examples: np.ndarray, epochs: int, seed: int
+) -> Model:
     state = SPARSE.init(model.tables), DENSE.init(model.layers)
     rng = np.random.default_rng([seed, 1])
     steps = math.ceil(len(examples) / BATCH)
@@ -96,6 +111,9 @@ def train(data: movielens.Ratings, examples: np.ndarray, epochs: int, seed: int)
             for batch in np.resize(rng.permutation(examples), (steps, BATCH)):
                 liked = data.liked[batch].astype(np.float32)
                 model, state, loss = step(model, state, make_bags(data, batch), liked)
+                if isinstance(model.tables, sharding.ShardedTables):
+                    # Virtual CPU devices deadlock if dispatch runs far ahead of them.
+                    jax.block_until_ready((model, loss))
                 losses.append(loss)
                 progress.update()
             tbe.check()
@@ -112,8 +130,14 @@ def auc(model: Model, data: movielens.Ratings, examples: np.ndarray) -> float:
     return float((ranks[liked].mean() - (liked.sum() + 1) / 2) / (~liked).sum())
 
 
+def quantize(tables: Any, format: Any) -> Any:
+    if isinstance(tables, sharding.ShardedTables):
+        return tables.quantize(format)
+    return [tbe.quantize(table, format) for table in tables]
+
+
 def report(name: str, model: Model, result: float) -> None:
-    size = sum(table.nbytes for table in model.tables)
+    size = sum(array.nbytes for array in jax.tree.leaves(model.tables))
     print(f"{name} tables: {size:,} bytes, held-out AUC {result:.4f}")
 
 
@@ -131,7 +155,15 @@ def main() -> None:
     parser.add_argument(
         "--quantize", choices=["int8", "int4", "int2", "fp8"], help="then serve from such tables"
     )
+    parser.add_argument(
+        "--devices", type=natural, default=1, help="shard over this many (virtual ones on a CPU)"
+    )
     args = parser.parse_args()
+    if not 1 <= args.devices <= MOST_DEVICES:
+        parser.error(f"argument --devices: expected 1 to {MOST_DEVICES}, got {args.devices}")
+    jax.config.update("jax_num_cpu_devices", args.devices)
+    if args.devices > jax.device_count():
+        parser.error(f"argument --devices: expected at most the {jax.device_count()} that JAX sees")
     try:
         data = movielens.read(args.ratings) if args.ratings else movielens.generate(args.seed)
     except movielens.DataError as error:
@@ -145,11 +177,14 @@ def main() -> None:
             f"{data.liked[held_out].sum()} from 4 up among its {len(held_out)}"
         )
     print(f"{len(order):,} ratings, {data.users.max() + 1:,} users, {len(data.genres):,} films")
-    model = train(data, examples, args.epochs, args.seed)
+    model = init_model(data, args.seed)
+    if args.devices > 1:
+        model = shard(model, data, Mesh(jax.devices()[: args.devices], "devices"))
+    model = train(model, data, examples, args.epochs, args.seed)
     result = auc(model, data, held_out)
     if args.quantize:
         report("float32", model, result)
-        model = model._replace(tables=[tbe.quantize(t, args.quantize) for t in model.tables])
+        model = model._replace(tables=quantize(model.tables, args.quantize))
         result = auc(model, data, held_out)
         report(args.quantize, model, result)
     print(f"held-out AUC {result:.4f}")

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_tbe import _native
 
@@ -34,11 +35,15 @@ def _marker(x: jax.Array) -> jax.Array:
 def wait_for_dispatched_work() -> None:
     """Waits even for computations whose results were dropped.
 
-    A device runs computations in the order of dispatch, so this sends one more to each.
+    A device runs computations in the order of dispatch, so this sends one more to each. The CPU
+    keeps those of several devices in a queue of their own, so one more goes to all at once.
     """
     jax.effects_barrier()
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), jax.set_mesh(None):
         zeros = [jax.device_put(np.int32(0), device) for device in _native.devices()]
+        if len(local := jax.local_devices()) > 1:
+            split = NamedSharding(Mesh(local, "devices"), PartitionSpec("devices"))
+            zeros.append(jax.device_put(np.zeros(len(local), np.int32), split))
         jax.block_until_ready([_marker(zero) for zero in zeros])
 
 

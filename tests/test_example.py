@@ -81,6 +81,13 @@ def test_it_learns_generated_data():
 
 
 @pytest.mark.subprocess
+def test_devices_do_not_change_the_auc():
+    alone = final_auc("--epochs=1")
+    assert alone > 0.6
+    assert abs(final_auc("--epochs=1", "--devices=4") - alone) <= 0.002
+
+
+@pytest.mark.subprocess
 def test_it_reports_sizes_and_auc_before_and_after_quantizing():
     output = cases.run_python(
         "examples/train_recommender.py", "--epochs=1", "--quantize=int4"

@@ -1,8 +1,9 @@
 """A lookup's whole batch of ids, as every device has it, and its values, which they share out."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jax_tbe._primitive import Op
 from jax_tbe._reading import Reading, Shapes
 from jax_tbe._storage import Storage
 from jax_tbe.sharding._layout import Layout, pad_to, share
+
+Block: TypeAlias = tuple[int, int, int]  # Of neighbouring features: (features, bags, dim).
 
 _BAD_OFFSETS = 1  # FaultKind::kOffset.
 _HASH_MAP = 2  # IdMap::Kind::kHash.
@@ -34,6 +37,26 @@ def segment_of_each(starts: jax.Array, size: int) -> jax.Array:
     positions = jnp.arange(size, dtype=starts.dtype)
     found = jnp.searchsorted(starts[1:], positions, side="right", method="scan_unrolled")
     return found.astype(jnp.int32)
+
+
+def to_blocks(values: jax.Array, blocks: Sequence[Block], per_feature: bool) -> list[jax.Array]:
+    """A kernel's pooled values, in arrays of the shapes `blocks`."""
+    if per_feature:
+        parts = jax.lax.split(values, [math.prod(block) for block in blocks])
+        return [part.reshape(block) for part, block in zip(parts, blocks, strict=True)]
+    widths = [features * dim for features, _, dim in blocks]
+    parts = jax.lax.split(values.reshape(blocks[0][1], sum(widths)), widths, axis=1)
+    return [
+        part.reshape(bags, features, dim).swapaxes(0, 1)
+        for part, (features, bags, dim) in zip(parts, blocks, strict=True)
+    ]
+
+
+def from_blocks(parts: Sequence[jax.Array], per_feature: bool) -> jax.Array:
+    """The inverse of `to_blocks`."""
+    if per_feature:
+        return jnp.concatenate([part.ravel() for part in parts])
+    return jnp.hstack([x.swapaxes(0, 1).reshape(x.shape[1], len(x) * x.shape[2]) for x in parts])
 
 
 class Batch:
@@ -61,9 +84,8 @@ class Batch:
         self.record = record
         ids, offsets, *weights = arrays
         self.pooled = reading.pooling != "none"
-        distinct = len(shapes)
         check = _ops.Lookup(
-            ((1, 1),) * distinct,
+            ((1, 1),) * len(shapes),
             tuple(Storage(0, _HASH_MAP, count) for count in num_ids),
             Reading(
                 reading.feature_tables,
@@ -78,7 +100,7 @@ class Batch:
             winners=False,
         )
         nothing = jnp.zeros((1, 1), jnp.float32), jnp.array([[0, 0, -1]], jnp.int32)
-        self.status, flags = run(check, record, ids, offsets, *nothing * distinct)
+        self.status, flags = run(check, record, ids, offsets, *nothing * len(shapes))
         self.flags = flags.ravel()
         self.bad_offsets = self.status[0] == _BAD_OFFSETS
         self.offsets = jnp.where(self.bad_offsets, 0, offsets).astype(jnp.int32)
@@ -108,24 +130,18 @@ class Batch:
         joined = jax.lax.all_gather(part, self.layout.axes, axis=axis, tiled=True)
         return jax.lax.slice_in_dim(joined, 0, count, axis=axis)
 
-    def cut(self, values: jax.Array, blocks: Sequence[tuple[int, int, int]]) -> list[jax.Array]:
-        """This device's part of pooled values, for each `(features, batch size, dim)` in turn."""
-        if self.reading.per_feature:
-            parts = jax.lax.split(values, [f * size * dim for f, size, dim in blocks])
-            return [self.own_part(x.reshape(s), 1) for x, s in zip(parts, blocks, strict=True)]
-        values = values.reshape(-1, sum(features * dim for features, _, dim in blocks))
-        values = values if self.split else self.own_part(values, 0)
-        parts = jax.lax.split(values, [features * dim for features, _, dim in blocks], axis=1)
-        return [
-            x.reshape(len(x), features, dim).swapaxes(0, 1)
-            for x, (features, _, dim) in zip(parts, blocks, strict=True)
-        ]
+    def cut(self, values: jax.Array, blocks: Sequence[Block]) -> list[jax.Array]:
+        """This device's examples of each block of pooled values."""
+        if self.split:
+            return to_blocks(
+                values, [(f, n // self.layout.devices, d) for f, n, d in blocks], False
+            )
+        return [self.own_part(x, 1) for x in to_blocks(values, blocks, self.reading.per_feature)]
 
-    def join(self, parts: Sequence[jax.Array], blocks: Sequence[tuple[int, int, int]]) -> jax.Array:
+    def join(self, parts: Sequence[jax.Array], blocks: Sequence[Block]) -> jax.Array:
         """The inverse of `cut`."""
-        pairs = list(zip(parts, blocks, strict=True))
         if self.reading.per_feature:
-            return jnp.concatenate([self.whole(x, 1, size).ravel() for x, (_, size, _) in pairs])
-        rows = [x.swapaxes(0, 1).reshape(x.shape[1], f * dim) for x, (f, _, dim) in pairs]
-        values = jnp.concatenate(rows, axis=1)
+            pairs = zip(parts, blocks, strict=True)
+            return from_blocks([self.whole(x, 1, size) for x, (_, size, _) in pairs], True)
+        values = from_blocks(parts, False)
         return values if self.split else self.whole(values, 0, blocks[0][1])

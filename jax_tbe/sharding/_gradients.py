@@ -86,11 +86,12 @@ class Gradient:
     def _all_reduced(self, shelves: Sequence[int]) -> Term:
         """Sums each device's dense gradient of its own examples, and which rows those read."""
         layout, terms, visits = self._layout, [], []
+        narrow = tuple((rows, 1) for rows, _ in layout.shapes)
         for batch, term in zip(self.batches, self.terms, strict=True):
             own = PooledRoute(batch, shelves, once=True)
             terms += own.terms(term, for_update=False)
             if not own.empty:
-                ones = jnp.ones(sum(own.reading.batch_sizes), jnp.float32)
+                ones = jnp.ones(own.reading.output_shape(narrow), jnp.float32)
                 visits.append(Term.of(own.counting(), own.bags[:2], ones, None, term.after))
         dtypes = tuple("float32" if s in shelves else None for s in range(len(layout.shelves)))
 
@@ -98,7 +99,7 @@ class Gradient:
             op = _ops.DenseGrad(shapes, tuple(term.reading for term in terms), dtypes)
             return [x.ravel() for x in run(op, False, *term_operands(shapes, terms))[1:]]
 
-        counts = dense(tuple((rows, 1) for rows, _ in layout.shapes), visits)
+        counts = dense(narrow, visits)
         total = jax.lax.psum(jnp.concatenate([*counts, *dense(layout.shapes, terms)]), layout.axes)
         sizes = tuple(layout.shelves[s].rows for s in shelves)
         read, values = jnp.split(total, [sum(sizes)])

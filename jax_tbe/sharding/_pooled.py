@@ -5,9 +5,10 @@ that differs from device to device, and is left empty where a device has fewer f
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,10 @@ from jax_tbe import _ops
 from jax_tbe._bags import PADDING_ID
 from jax_tbe._reading import Reading, Term
 from jax_tbe._storage import Storage
-from jax_tbe.sharding._batch import Batch, run, segment_of_each
+from jax_tbe.sharding._batch import Batch, Block, from_blocks, run, segment_of_each, to_blocks
 from jax_tbe.sharding._layout import pad_to, share
+
+_FEW_SHARDS = 8  # Sums of these are written out; XLA's own reduction is slow at them on the CPU.
 
 
 class _Kind(NamedTuple):
@@ -29,13 +32,16 @@ class _Kind(NamedTuple):
     stays: bool  # Whether each device reads just its own examples, so that nothing is exchanged.
 
 
+_Received: TypeAlias = dict[_Kind, jax.Array]
+
+
 class _Run(NamedTuple):
     """Neighbouring features that are put together in the same way."""
 
     kind: _Kind | None  # None if they are not read.
     shards: tuple[int, ...]  # By column, and by row.
     features: list[int]
-    block: tuple[int, int, int]  # (features, batch size, dim).
+    block: Block
 
 
 class PooledRoute:
@@ -157,17 +163,16 @@ class PooledRoute:
             pooling="sum" if self._divides else batch.reading.pooling,
             weighted=batch.reading.weighted,
             skip_bad_ids=False,
-            per_feature=True,
+            per_feature=len(set(map(self._bag_count, self._slots))) > 1,
         )
 
-    def _by_kind(self, flat: jax.Array, width: int | None = None) -> list[jax.Array]:
-        """A kernel's values as `[slots, bags, width]` for each kind."""
-        shapes = [
+    def _by_kind(self, values: jax.Array, width: int | None = None) -> list[jax.Array]:
+        """Values in the layout of `reading`, as `[slots, bags, width]` for each kind."""
+        blocks = [
             (slots.shape[1], self._bag_count(kind), width or kind.width)
             for kind, slots in self._slots.items()
         ]
-        parts = jax.lax.split(flat, [a * b * c for a, b, c in shapes])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return to_blocks(values, blocks, self.reading.per_feature)
 
     def counting(self) -> Reading:
         """`reading`, as an unweighted sum."""
@@ -199,27 +204,50 @@ class PooledRoute:
                 values = self._means(values)
             elif op.reading.pooling == "max" and self._rows_are_split:
                 # The zeros of a shard that has none of a bag's ids must not win.
-                counts = zip(values, self._count(self._held), self._count(self._valid), strict=True)
-                values = [jnp.where((held == 0) & (n > 0), -jnp.inf, x) for x, held, n in counts]
+                seen = zip(values, self._count(self._held), self._count(self._valid), strict=True)
+                values = [jnp.where((held == 0) & (n > 0), -jnp.inf, x) for x, held, n in seen]
             dtype = jnp.float32 if self._rows_are_split else op.out_dtype
             values = [(x + bad).astype(dtype) for x, bad in zip(values, self._flags, strict=True)]
             received = self._send_to_examples(values)
             places = self._send_to_examples(self._by_kind(winners[0])) if winners else {}
 
-        outputs, firsts = [], []
-        for each in self._runs:
-            shards = self._shards(each, received, op.out_dtype)
-            best = shards.max(2) if op.reading.pooling == "max" else shards.sum(2)
-            outputs.append(_side_by_side(best, each.block[2]).astype(op.out_dtype))
-            if op.winners:
-                place = self._shards(each, places, _ops.INT32)
-                wins = ((shards == best[:, :, None]) | jnp.isnan(shards)) & (place >= 0)
-                first = jnp.where(wins, place, np.iinfo(np.int32).max).min(2)
-                firsts.append(_side_by_side(jnp.where(wins.any(2), first, -1), each.block[2]))
-        results = [status, batch.join(outputs, self._blocks)]
-        return results + ([batch.join(firsts, self._blocks).ravel()] if op.winners else [])
+        # Runs that are alike are put together at once, which keeps the program short.
+        alike: dict[Any, list[int]] = {}
+        for i, each in enumerate(self._runs):
+            alike.setdefault((each.kind, each.shards, each.block[1:]), []).append(i)
+        parts: list[Any] = [None] * len(self._runs)
+        for numbers in alike.values():
+            runs = [self._runs[i] for i in numbers]
+            joined = runs[0]._replace(features=[f for each in runs for f in each.features])
+            counts = [len(each.features) for each in runs]
+            results = (
+                jax.lax.split(x, counts) for x in self._combine(op, joined, received, places)
+            )
+            for i, *own in zip(numbers, *results, strict=True):
+                parts[i] = own
+        output, *winners = (batch.join(each, self._blocks) for each in zip(*parts, strict=True))
+        return [status, output, *(x.ravel() for x in winners)]
 
-    def _send_to_examples(self, values: Sequence[jax.Array]) -> dict[_Kind, jax.Array]:
+    def _combine(
+        self, op: _ops.Lookup, each: _Run, values: _Received, places: _Received
+    ) -> list[jax.Array]:
+        """The output and any winners of some features, from those of their shards."""
+        shards, dim = self._shards(each, values, op.out_dtype), each.block[2]
+        pooling = op.reading.pooling
+        if shards.shape[2] > _FEW_SHARDS:
+            best = shards.max(2) if pooling == "max" else shards.sum(2)
+        else:
+            combine = jnp.maximum if pooling == "max" else jnp.add
+            best = functools.reduce(combine, jnp.unstack(shards, axis=2))
+        results = [_side_by_side(best, dim).astype(op.out_dtype)]
+        if op.winners:
+            place = self._shards(each, places, _ops.INT32)
+            wins = ((shards == best[:, :, None]) | jnp.isnan(shards)) & (place >= 0)
+            first = jnp.where(wins, place, np.iinfo(np.int32).max).min(2)
+            results.append(_side_by_side(jnp.where(wins.any(2), first, -1), dim))
+        return results
+
+    def _send_to_examples(self, values: Sequence[jax.Array]) -> _Received:
         """For each kind, `[devices * slots, this device's examples, width]`."""
         axes = self._batch.layout.axes
         return {
@@ -227,9 +255,9 @@ class PooledRoute:
             for kind, x in zip(self._slots, values, strict=True)
         }
 
-    def _shards(self, each: _Run, received: dict[_Kind, jax.Array], dtype: np.dtype) -> jax.Array:
+    def _shards(self, each: _Run, received: _Received, dtype: np.dtype) -> jax.Array:
         """A run's values, as `[features, column shards, row shards, examples, width]`."""
-        count, size, dim = each.block
+        count, (_, size, dim) = len(each.features), each.block
         if each.kind is None:
             return jnp.zeros((count, 1, 1, share(size, self._batch.layout.devices), dim), dtype)
         slots, tables = self._slots[each.kind], self._batch.reading.feature_tables
@@ -243,12 +271,10 @@ class PooledRoute:
             return []
         values = self._send_to_shards(term.cotangent, for_update and term.winners is None)
         values = self._means(values) if self._divides else values
-        winners = None
+        flat, winners = self.reading.per_feature, None
         if term.winners is not None:
-            winners = jnp.concatenate(
-                [x.ravel() for x in self._send_to_shards(term.winners, False)]
-            )
-        cotangent = jnp.concatenate([x.ravel() for x in values])
+            winners = from_blocks(self._send_to_shards(term.winners, False), flat).ravel()
+        cotangent = from_blocks(values, flat)
         return [Term.of(self.reading, self.bags, cotangent, winners, term.after)]
 
     def _send_to_shards(self, values: jax.Array, poison: bool) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from jax_tbe.sharding._placement import TableSpec
 if TYPE_CHECKING:
     from jax_tbe.sharding._plan import Plan
 
-_SLICE_ELEMENTS = 1 << 22
+_SLICE_ELEMENTS = 1 << 19
 
 
 def rows_of(array: Any, start: int, stop: int) -> np.ndarray:
