@@ -33,7 +33,12 @@ class JaggedTest(parameterized.TestCase):
             tbe.select_features(tbe.Bags([0], [0, 1], batch_size=1), [1])
 
     @parameterized.parameters(
-        (0, (), 3, 6), (5, (), 0, 6), (9, (3,), 2, 6), (9, (2, 8), 7, 6), (700, (32,), 20, 30)
+        (0, (), 3, 6),
+        (5, (), 0, 6),
+        (9, (3,), 2, 6),
+        (9, (2, 8), 7, 6),
+        (700, (32,), 20, 30),
+        (900, (256,), 20, 30),  # Larger than the cache.
     )
     def test_to_padded_and_back(self, bags, row_shape, width, longest):
         rng = np.random.default_rng(bags)

@@ -10,9 +10,6 @@
 namespace tbe::cpu {
 namespace {
 
-// A job that moves more than this pushes its own output out of a typical last-level cache.
-constexpr int64_t kCacheBytes = 32 << 20;
-
 // Calls kernel(piece, its strip, its values) for every piece of the call.
 template <class Kernel>
 FaultKey RunPieces(const Call& call, const Threads& threads, Kernel&& kernel) {

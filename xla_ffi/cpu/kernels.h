@@ -10,6 +10,9 @@ namespace tbe::cpu {
 
 inline constexpr int kCacheLine = 64;
 
+// A job that moves more than this pushes its own output out of a typical last-level cache.
+inline constexpr int64_t kCacheBytes = 32 << 20;
+
 // Rows past a strip's last, which its kernels may prefetch.
 inline constexpr int kLookAhead = 128;
 

@@ -94,10 +94,19 @@ void RepeatWords(const Move& shared, int64_t begin, int64_t end) {
   }
 }
 
+// Whether rows are whole cache lines, and too many to stay cached.
+TBE_INLINE bool Streams(const Move& move) {
+  return kCanStream<Block> && 2 * move.out_rows * move.row_bytes > kCacheBytes &&
+         (reinterpret_cast<uintptr_t>(move.out) | move.row_bytes) % kCacheLine == 0;
+}
+
 template <bool kJagged>
 void CopyRuns(const Move& shared, int64_t begin, int64_t end) {
   Move move = shared;
   move.jagged = kJagged;
+  const bool stream = Streams(move);
+  char fill[kVectorBytes] = {};
+  if (stream) RepeatByDoubling(fill, kVectorBytes, move.fills, move.element_bytes);
   for (int64_t s = move.SegmentOfRow(begin); begin < end; ++s) {
     if (s + 4 * kSegmentsAhead < move.segment_count && !move.ads.broadcast) {
       if constexpr (kJagged) {  // A run's ends are looked up before its rows can be asked for.
@@ -123,7 +132,12 @@ void CopyRuns(const Move& shared, int64_t begin, int64_t end) {
     if (begin == stop) continue;
     char* const out = move.out + begin * move.row_bytes;
     const int64_t bytes = (stop - begin) * move.row_bytes, room = (end - begin) * move.row_bytes;
-    if (stop - begin <= run.count) {
+    if (stream && (run.count == 0 || stop - begin <= run.count)) {
+      for (int64_t at = 0; at < bytes; at += kVectorBytes) {
+        if constexpr (kCanStream<Block>)
+          Stream(out + at, Read<Block>(run.count ? from + at : fill));
+      }
+    } else if (stop - begin <= run.count) {
       Copy(out, from, bytes);
     } else {
       Repeat(out, bytes, room, run.count > 0 ? from : move.fills,
@@ -131,6 +145,7 @@ void CopyRuns(const Move& shared, int64_t begin, int64_t end) {
     }
     begin = stop;
   }
+  if (stream) EndStreaming();
 }
 
 void CopyRows(const Move& move, int64_t begin, int64_t end) {
