@@ -16,6 +16,7 @@ class Options:
     dtype: str
     pooling: str
     optimizer: str = ""
+    directory: str = ""  # For a contender that writes files.
 
     @property
     def itemsize(self) -> int:

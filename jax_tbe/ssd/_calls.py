@@ -73,7 +73,8 @@ def _compiled(call: Call, *operands: Any) -> list[jax.Array]:
 def _eager(*operands: Any, call: Call, record: bool) -> list[jax.Array]:
     with jax.disable_jit(False):
         results = _compiled(call, *operands)
-    failure, code, message = np.asarray(results[-1]).view(_REPORT).item()
+    report: Any = np.asarray(results[-1]).view(_REPORT)
+    failure, code, message = report.item()
     if failure:
         error = (BadValueError, StoreError, MemoryError)[failure - 1]
         raise error(*[code] * bool(code), message.decode(errors="replace"))

@@ -47,8 +47,9 @@ def write_rows(
 ) -> int:
     """Returns the rows written. `history` is their last steps and counts, as numbers or arrays."""
     table, written = layout.table, 0
-    dtypes = [dtype for _, dtype in layout.arrays(0)]
-    step = _SLICE_BYTES // (4 * table.dim * len(dtypes) + 64) + 1
+    columns = keys, *(np.broadcast_to(x, keys.shape) for x in history), *arrays
+    dtypes: list[Any] = [np.uint64, np.uint32, np.uint32, *(dtype for _, dtype in layout.arrays(0))]
+    step = _SLICE_BYTES // (4 * table.dim * len(arrays) + 64) + 1
     for first in range(0, len(keys), step):
         part, wanted = slice(first, min(first + step, len(keys))), slice(None)
         if own_only:
@@ -59,11 +60,7 @@ def write_rows(
             wanted = wanted if own.all() else own  # type: ignore[assignment]
         ids, steps, seen, *values = (
             np.ascontiguousarray(np.asarray(array[part])[wanted], dtype)
-            for array, dtype in zip(
-                (keys, *(np.broadcast_to(x, keys.shape) for x in history), *arrays),
-                (np.uint64, np.uint32, np.uint32, *dtypes),
-                strict=False,
-            )
+            for array, dtype in zip(columns, dtypes, strict=False)
         )
         native.write(number, ids, steps, seen, as_parts([*values]))
         written += len(ids)

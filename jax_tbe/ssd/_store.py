@@ -446,7 +446,7 @@ def _abandon(native: Any, path: Path) -> None:
     with contextlib.suppress(StoreError):  # A forked child leaves it alone.
         if native.has_uncommitted():
             warnings.warn(
-                f"the store at {path} was not closed, so its changes since the last commit are lost",
+                f"the store at {path} was not closed: its changes since the last commit are lost",
                 stacklevel=1,
             )
         native.close()
