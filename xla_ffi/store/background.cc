@@ -123,6 +123,14 @@ bool Store::ReclaimOne(Lock& lock) {
     victim = {};
     return true;
   }
+  for (const auto& table : tables_) {
+    std::shared_ptr<Files> files = table->log().NextToSync();
+    if (!files) continue;
+    const Unlocked unlocked(lock);
+    for (const std::string& path : files->paths()) File(path, File::Mode::kWrite).WillSync();
+    files.reset();
+    return true;
+  }
   // The last commit holds on to reclaimed files. If no row has changed, it can let them go.
   if (uncommitted_ || !reclaimed_since_commit_) return false;
   Manifest old = CommitLocked();

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -63,7 +64,9 @@ void File::Read(void* data, int64_t bytes, int64_t offset) const {
 
 bool File::TryRead(void* data, int64_t bytes, int64_t offset) const {
   const iovec buffer{data, static_cast<size_t>(bytes)};
-  return preadv2(descriptor_, &buffer, 1, offset, RWF_NOWAIT) == bytes;
+  // The C library's wrapper adds a tenth to this, to make it a cancellation point.
+  static_assert(sizeof(long) == sizeof(offset));
+  return syscall(SYS_preadv2, descriptor_, &buffer, 1L, offset, 0L, long{RWF_NOWAIT}) == bytes;
 }
 
 void File::WillRead(int64_t bytes, int64_t offset) const {

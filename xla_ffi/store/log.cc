@@ -91,21 +91,23 @@ void Log::Extend(const Extent& extent, std::span<const Entry> entries) {
 }
 
 std::vector<Location> Log::Append(std::span<const Entry> entries,
-                                  const std::function<void(int64_t, char*)>& pack,
-                                  const cpu::Threads& threads) {
+                                  const std::function<void(int64_t, char*)>& pack) {
   std::vector<Location> locations;
   locations.reserve(entries.size());
   while (locations.size() < entries.size()) {
     const int64_t done = locations.size();
     const Extent extent = Reserve(Writer::kCaller, pack != nullptr, entries.size() - done);
     if (const int64_t each = extent.files->record_bytes(); each > 0) {
-      threads.RunSlices(extent.count, kWriteBytes / each + 1, [&](int64_t begin, int64_t end) {
-        const cpu::Array<char> records((end - begin) * each);
-        for (int64_t i = begin; i < end; ++i) pack(done + i, &records[(i - begin) * each]);
-        for (int64_t i = begin; i < end; ++i)
-          Seal(entries[done + i].key, &records[(i - begin) * each], row_bytes_);
-        extent.WriteRows(&records[0], begin, end);
-      });
+      // One thread, since the system lets only one write to a file at a time, and the rest spin.
+      const int64_t step = std::min(kWriteBytes / each + 1, extent.count);
+      const cpu::Array<char> records(step * each);
+      for (int64_t begin = 0; begin < extent.count; begin += step) {
+        const int64_t count = std::min(step, extent.count - begin), first = done + begin;
+        for (int64_t i = 0; i < count; ++i) pack(first + i, &records[i * each]);
+        for (int64_t i = 0; i < count; ++i)
+          Seal(entries[first + i].key, &records[i * each], row_bytes_);
+        extent.WriteRows(&records[0], begin, begin + count);
+      }
     }
     extent.WriteEntries(entries.subspan(done, extent.count));
     Extend(extent, entries.subspan(done, extent.count));
@@ -125,6 +127,15 @@ void Log::Sync() {
       if (wait) segment.synced = segment.records;
     }
   }
+}
+
+std::shared_ptr<Files> Log::NextToSync() {
+  for (int64_t s = 0; s < std::ssize(segments_); ++s) {
+    Segment& segment = segments_[s];
+    if (segment.synced < segment.records && !IsOpen(s) && !std::exchange(segment.syncing, true))
+      return segment.files;
+  }
+  return nullptr;
 }
 
 bool Log::IsOpen(int64_t segment) const {

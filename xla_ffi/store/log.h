@@ -37,14 +37,16 @@ class Log {
   // Takes in an extent that has been written. Its records start dead.
   void Extend(const Extent& extent, std::span<const Entry> entries);
 
-  // Writes records, which start dead, and returns where. pack(i, row) may run on any thread;
-  // without it, the records have no rows.
+  // Writes records, which start dead, and returns where. Without pack(i, row),
+  // the records have no rows.
   std::vector<Location> Append(std::span<const Entry> entries,
-                               const std::function<void(int64_t, char*)>& pack,
-                               const cpu::Threads& threads);
+                               const std::function<void(int64_t, char*)>& pack);
 
   // Makes every live record survive a power cut, once the directory is synced too.
   void Sync();
+
+  // A finished segment that the disk should start on now, to shorten the next Sync; or null.
+  std::shared_ptr<Files> NextToSync();
 
   int64_t bytes() const { return bytes_; }
   int64_t bytes_written() const { return bytes_written_; }

@@ -10,8 +10,7 @@
 namespace tbe::store {
 namespace {
 
-// Smaller arrays would waste too much of their last huge page.
-constexpr int64_t kHugeFrom = 16 << 20, kHugePageBytes = 2 << 20;
+constexpr int64_t kHugePageBytes = 2 << 20;
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -23,15 +22,19 @@ Pages::~Pages() {
 
 void Pages::Grow(int64_t bytes) {
   if (bytes <= bytes_) return;
-  bytes = RoundUp(bytes, bytes >= kHugeFrom ? kHugePageBytes : getpagesize());
+  bytes = RoundUp(bytes, getpagesize());
+  // Linux aligns a mapping of whole huge pages. The excess then goes, so that none is wasted.
+  const bool huge = bytes >= kHugePageBytes && HugePagesAllowed();
+  const int64_t asked = huge ? RoundUp(bytes, kHugePageBytes) : bytes;
   void* const data =
-      data_ ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
-            : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      data_ ? mremap(data_, bytes_, asked, MREMAP_MAYMOVE)
+            : mmap(nullptr, asked, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
+  if (asked > bytes) munmap(static_cast<char*>(data) + bytes, asked - bytes);
   data_ = data;
   bytes_ = bytes;
   // Advice on only a part would split the mapping, which mremap then refuses.
-  if (bytes >= kHugeFrom && HugePagesAllowed()) madvise(data_, bytes_, MADV_HUGEPAGE);
+  if (huge) madvise(data_, bytes_, MADV_HUGEPAGE);
 }
 
 void Pages::Release(int64_t begin, int64_t end) {

@@ -60,6 +60,7 @@ struct Segment {
   std::vector<uint64_t> live_bits = {};  // Which records are their keys' latest.
   int64_t live = 0;
   int64_t synced = 0;       // Records that would survive a power cut.
+  bool syncing = false;     // Whether the disk has been asked to start on it.
   int64_t stray_bytes = 0;  // Past the last record, left by a crash.
 
   bool has_rows() const { return files->row_bytes > 0; }

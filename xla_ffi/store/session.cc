@@ -9,8 +9,12 @@
 namespace tbe::store {
 namespace {
 
-constexpr int64_t kKeysPerTask = 4096;
+constexpr int64_t kKeysPerTask = 4096, kMostRemembered = 1 << 22;
 constexpr int64_t kBytesPerKey = 256;  // Finding a key takes about as long as moving this much.
+
+bool AnyPassedOver(const Request& request) {
+  return std::reduce(request.lines, request.lines + request.count, 0, std::bit_or()) < 0;
+}
 
 // Small wishes are met, and the rest get equal shares of what is left.
 std::vector<int64_t> Share(int64_t total, const std::vector<int64_t>& wishes) {
@@ -41,8 +45,7 @@ Store::Session::~Session() {
 }
 
 void Store::Session::Trim() {
-  for (size_t t = 0; t < store_.tables_.size(); ++t)
-    store_.tables_[t]->Trim(store_.quotas_[t], threads_);
+  for (size_t t = 0; t < store_.tables_.size(); ++t) store_.tables_[t]->Trim(store_.quotas_[t]);
 }
 
 std::span<const Request> Store::Session::RequestsOf(int64_t table) const {
@@ -62,18 +65,59 @@ void Store::Session::Fetch(std::vector<Request> requests, bool for_lookup) {
   for (const auto& table : tables) table->cache().BeginCall();
   const cpu::Threads threads = threads_.For(keys * kBytesPerKey);
   std::vector<std::atomic<bool>> missed(tables.size());
+  const bool remembers = for_lookup && !store_.options_.read_only && keys <= kMostRemembered;
+  if (for_lookup) store_.last_lookup_.resize(remembers * requests_.size());
   threads.Run(requests_.size(), [&](int64_t i) {
     const Request& request = requests_[i];
-    if (!tables[request.table]->FindCached(request, for_lookup)) missed[request.table] = true;
+    const StoredTable& table = *tables[request.table];
+    if (!for_lookup && Recall(i)) return;
+    if (!table.FindCached(request)) missed[request.table] = true;
+    // How warm lines are matters only once some have had to go.
+    if (for_lookup && table.departures() > 0) table.Hold(request, true);
+    if (remembers && !missed[request.table]) Remember(i);
   });
 
   const bool any = std::ranges::any_of(missed, [](const auto& flag) { return flag.load(); });
   std::vector<StoredTable::Misses> misses(tables.size());
   (any ? threads : cpu::Threads()).Run(tables.size(), [&](int64_t t) {
+    if (missed[t] && !(for_lookup && tables[t]->departures() > 0)) {
+      for (const Request& request : RequestsOf(t)) tables[t]->Hold(request, for_lookup);
+    }
     misses[t] = tables[t]->ListMisses(RequestsOf(t), missed[t], for_lookup);
   });
   if (!any) return;
+  LoadMisses(misses);
+  for (size_t i = 0; remembers && i < requests_.size(); ++i) {
+    if (missed[requests_[i].table]) Remember(i);
+  }
+}
 
+void Store::Session::Remember(int64_t i) const {
+  const auto [table, keys, lines, count] = requests_[i];
+  Found& found = store_.last_lookup_[i];
+  found.table = -1;
+  if (AnyPassedOver(requests_[i])) return;
+  found.keys.assign(keys, keys + count);
+  found.lines.assign(lines, lines + count);
+  found.departures = store_.tables_[table]->departures();
+  found.table = table;
+}
+
+bool Store::Session::Recall(int64_t i) const {
+  if (i >= std::ssize(store_.last_lookup_)) return false;
+  const auto [table, keys, lines, count] = requests_[i];
+  const Found& found = store_.last_lookup_[i];
+  if (found.table != table || found.departures != store_.tables_[table]->departures() ||
+      !std::equal(keys, keys + count, found.keys.begin(), found.keys.end()) ||
+      AnyPassedOver(requests_[i])) {
+    return false;
+  }
+  std::ranges::copy(found.lines, lines);
+  return true;
+}
+
+void Store::Session::LoadMisses(const std::vector<StoredTable::Misses>& misses) {
+  const auto& tables = store_.tables_;
   std::vector<int64_t> wishes(tables.size());
   for (size_t t = 0; t < tables.size(); ++t) {
     const int64_t lines =

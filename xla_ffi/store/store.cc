@@ -164,7 +164,7 @@ void Store::Write(int64_t table, std::vector<Entry> entries, const Rows* rows) {
     entry.version = version_ + 1;
     entry.seen = std::min(entry.seen, kMostSeen);
   }
-  stored.Write(entries, rows, OwnThreads());
+  stored.Write(entries, rows);
   Changed();
 }
 
@@ -173,7 +173,7 @@ int64_t Store::Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_
   StoredTable& stored = *tables_.at(table);
   Require(most_age >= 0 && most_rows >= 0, "expected an age and a budget of at least 0, got ",
           most_age, " and ", most_rows);
-  const int64_t gone = stored.Evict({step_ - most_age, least_seen, most_rows}, OwnThreads());
+  const int64_t gone = stored.Evict({step_ - most_age, least_seen, most_rows});
   Changed();
   return gone;
 }
@@ -189,7 +189,7 @@ Manifest Store::Current() const {
 
 Manifest Store::Picture() {
   const Lock lock = Enter(Access::kRead);
-  for (const auto& table : tables_) table->Flush(OwnThreads());
+  for (const auto& table : tables_) table->Flush();
   WakeReclaimer();
   return Current();
 }
@@ -213,7 +213,7 @@ Manifest Store::CommitLocked() {
   reclaim_failure_ = nullptr;
   WakeReclaimer();
   if (!uncommitted_ && !reclaimed_since_commit_) return {};
-  for (const auto& table : tables_) table->Flush(OwnThreads());
+  for (const auto& table : tables_) table->Flush();
   // After a failed sync the system may drop the data and report success the next time.
   Irreversibly([&] {
     for (const auto& table : tables_) table->log().Sync();
@@ -250,6 +250,7 @@ void Store::Restore(const std::string& name) {
   Irreversibly([&] { directory_->Publish(std::move(manifest)); });
   tables_ = std::move(tables);
   ++generation_;
+  last_lookup_.clear();
   step_ = directory_->committed().step;
   Changed();
   broken_.clear();

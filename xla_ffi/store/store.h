@@ -58,6 +58,10 @@ class Store {
    private:
     std::span<const Request> RequestsOf(int64_t table) const;
     void Trim();
+    void LoadMisses(const std::vector<StoredTable::Misses>& misses);
+    // For requests_[i]. Recall returns whether it could fill in the lines.
+    void Remember(int64_t i) const;
+    bool Recall(int64_t i) const;
 
     Store& store_;
     const cpu::Threads& threads_;
@@ -131,6 +135,13 @@ class Store {
   std::optional<Directory> directory_;
   Tables tables_;
   std::vector<int64_t> quotas_;  // Of each table's cache, in lines.
+  // A piece of the last lookup. The step that follows asks for the same keys.
+  struct Found {
+    int64_t table = -1, departures = 0;
+    std::vector<uint64_t> keys;
+    std::vector<int32_t> lines;
+  };
+  std::vector<Found> last_lookup_;
   int32_t step_ = 0;
   uint64_t version_ = RandomWord();
   uint64_t generation_ = 0;  // Counts replacements of tables_.

@@ -39,6 +39,7 @@ void StoredTable::Forget(Place place) {
     if (line.state != Line::State::kUnseen) --Census(line.admitted);
     if (line.state == Line::State::kClean) log_.SetLive(line.location, false);
     dirty_ -= line.state == Line::State::kDirty;
+    ++departures_;
     line = {};
   }
 }
@@ -65,15 +66,14 @@ void StoredTable::Read(std::span<const uint64_t> keys, Rows out, bool* found,
   counters_.rows_read += wanted.size();
 }
 
-void StoredTable::Write(std::span<const Entry> entries, const Rows* rows,
-                        const cpu::Threads& threads) {
+void StoredTable::Write(std::span<const Entry> entries, const Rows* rows) {
   const auto key = [&](int64_t i) { return entries[i].key; };
   int64_t fresh = 0;
   index_.Each(entries.size(), key, [&](int64_t i) { fresh += index_.Find(key(i)) == 0; });
   index_.Reserve(fresh);
   std::function<void(int64_t, char*)> pack;
   if (rows) pack = [&](int64_t i, char* row) { rows->Pack(i, row); };
-  const std::vector<Location> locations = log_.Append(entries, pack, threads);
+  const std::vector<Location> locations = log_.Append(entries, pack);
   index_.Each(entries.size(), key, [&](int64_t i) {
     Forget({index_.Set(key(i), Place::OfRecord(locations[i], entries[i].seen).bits)});
     log_.SetLive(locations[i], true);

@@ -52,9 +52,12 @@ class StoredTable {
     std::vector<uint64_t> keys;                      // Distinct.
     std::vector<std::pair<int32_t*, int32_t>> asks;  // A line to fill in, and which key's it is.
   };
-  // Fills in and holds the lines of cached keys, and returns whether that was all of them. Several
-  // threads may call it at once.
-  bool FindCached(const Request& request, bool warms) const;
+  // Fills in the lines of cached keys, and returns whether that was all of them. Hold then keeps
+  // them from this call's Load. Several threads may call either at once.
+  bool FindCached(const Request& request) const;
+  void Hold(const Request& request, bool warms) const;
+  // Changes whenever a key leaves its line.
+  int64_t departures() const { return departures_; }
   // Once FindCached has seen the requests. Counts hits and misses if `counted`.
   Misses ListMisses(std::span<const Request> requests, bool any, bool counted);
   void Load(const Misses& misses, int64_t quota, const cpu::Threads& threads);
@@ -62,19 +65,19 @@ class StoredTable {
   void Trained(std::span<const Request> requests, Stamp stamp);
 
   // Empties the cache's lines from `quota` on.
-  void Trim(int64_t quota, const cpu::Threads& threads);
+  void Trim(int64_t quota);
   // Writes every dirty row to the log.
-  void Flush(const cpu::Threads& threads);
+  void Flush();
 
   // These two pass the cache by. `found` says which keys have rows; the rest get first values.
   void Read(std::span<const uint64_t> keys, Rows out, bool* found, const cpu::Threads& threads);
   // Of equal keys the last wins. With null `rows` the keys wait for admission.
-  void Write(std::span<const Entry> entries, const Rows* rows, const cpu::Threads& threads);
+  void Write(std::span<const Entry> entries, const Rows* rows);
 
   // Where the rows of those keys that are not cached lie, ascending.
   std::vector<Location> Locate(std::span<const uint64_t> keys);
   // Returns how many rows went.
-  int64_t Evict(const Eviction& eviction, const cpu::Threads& threads);
+  int64_t Evict(const Eviction& eviction);
   // Points keys at copies of their records, unless those have died meanwhile.
   void Relocate(std::span<const Entry> entries, std::span<const Location> from, Location to);
 
@@ -96,8 +99,8 @@ class StoredTable {
   };
 
   int64_t& Census(bool admitted) { return admitted ? counters_.rows : counters_.waiting_keys; }
-  void Clean(std::span<const int32_t> lines, const cpu::Threads& threads);
-  void Vacate(std::span<const int32_t> lines, const cpu::Threads& threads);
+  void Clean(std::span<const int32_t> lines);
+  void Vacate(std::span<const int32_t> lines);
   // Ends what an index value stood for, once it has been replaced or erased.
   void Forget(Place place);
 
@@ -106,7 +109,7 @@ class StoredTable {
   Cache cache_;
   Log log_;
   Counters counters_{};
-  int64_t dirty_ = 0;
+  int64_t dirty_ = 0, departures_ = 0;
 };
 
 }  // namespace tbe::store

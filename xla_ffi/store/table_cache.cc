@@ -26,7 +26,7 @@ void EachLine(const Cache& cache, const Request& request, Fn&& fn) {
 
 }  // namespace
 
-bool StoredTable::FindCached(const Request& request, bool warms) const {
+bool StoredTable::FindCached(const Request& request) const {
   const auto [table, keys, lines, count] = request;
   const bool owns_all = shape_.buckets.OwnsAll();
   bool all = true;
@@ -43,8 +43,11 @@ bool StoredTable::FindCached(const Request& request, bool warms) const {
           lines[i] = Request::kForeign;
         }
       });
-  EachLine(cache_, request, [&](int32_t line) { cache_.Use(line, warms); });
   return all;
+}
+
+void StoredTable::Hold(const Request& request, bool warms) const {
+  EachLine(cache_, request, [&](int32_t line) { cache_.Use(line, warms); });
 }
 
 StoredTable::Misses StoredTable::ListMisses(std::span<const Request> requests, bool any,
@@ -78,7 +81,7 @@ void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& 
   const int64_t count = misses.keys.size();
   if (count == 0) return;
   const std::vector<int32_t> lines = cache_.Choose(count, quota);
-  Vacate(lines, threads);
+  Vacate(lines);
 
   const auto key = [&](int64_t i) { return misses.keys[i]; };
   std::vector<Wanted> wanted;
@@ -143,7 +146,7 @@ void StoredTable::Trained(std::span<const Request> requests, Stamp stamp) {
   }
 }
 
-void StoredTable::Clean(std::span<const int32_t> lines, const cpu::Threads& threads) {
+void StoredTable::Clean(std::span<const int32_t> lines) {
   const Rows rows = cache_.rows();
   for (const bool admitted : {true, false}) {
     std::vector<int32_t> dirty;
@@ -156,7 +159,7 @@ void StoredTable::Clean(std::span<const int32_t> lines, const cpu::Threads& thre
     }
     std::function<void(int64_t, char*)> pack;
     if (admitted) pack = [&](int64_t i, char* row) { rows.Pack(dirty[i], row); };
-    const std::vector<Location> locations = log_.Append(entries, pack, threads);
+    const std::vector<Location> locations = log_.Append(entries, pack);
     for (size_t i = 0; i < dirty.size(); ++i) {
       Line& line = cache_.line(dirty[i]);
       line.state = Line::State::kClean;
@@ -166,33 +169,33 @@ void StoredTable::Clean(std::span<const int32_t> lines, const cpu::Threads& thre
   }
 }
 
-void StoredTable::Vacate(std::span<const int32_t> lines, const cpu::Threads& threads) {
-  Clean(lines, threads);
+void StoredTable::Vacate(std::span<const int32_t> lines) {
+  Clean(lines);
   const auto key = [&](int64_t i) { return cache_.keys()[lines[i]]; };
   index_.Each(lines.size(), key, [&](int64_t i) {
     Line& line = cache_.line(lines[i]);
     if (line.state == Line::State::kUnseen) index_.Erase(key(i));
     if (line.state == Line::State::kClean)
       index_.Set(key(i), Place::OfRecord(line.location, line.seen).bits);
-    line.state = Line::State::kFree;
+    departures_ += std::exchange(line.state, Line::State::kFree) != Line::State::kFree;
   });
 }
 
-void StoredTable::Trim(int64_t quota, const cpu::Threads& threads) {
+void StoredTable::Trim(int64_t quota) {
   while (cache_.size() > quota) {
     std::vector<int32_t> lines(std::min(kLinesPerWrite, cache_.size() - quota));
     const int64_t size = cache_.size() - lines.size();
     std::iota(lines.begin(), lines.end(), size);
-    Vacate(lines, threads);
+    Vacate(lines);
     cache_.Truncate(size);
   }
 }
 
-void StoredTable::Flush(const cpu::Threads& threads) {
+void StoredTable::Flush() {
   for (int64_t first = 0; dirty_ > 0 && first < cache_.size(); first += kLinesPerWrite) {
     std::vector<int32_t> lines(std::min(kLinesPerWrite, cache_.size() - first));
     std::iota(lines.begin(), lines.end(), first);
-    Clean(lines, threads);
+    Clean(lines);
   }
 }
 

@@ -38,8 +38,8 @@ Rank Select(int64_t below, int64_t count, Each&& each) {
 
 }  // namespace
 
-int64_t StoredTable::Evict(const Eviction& eviction, const cpu::Threads& threads) {
-  Flush(threads);
+int64_t StoredTable::Evict(const Eviction& eviction) {
+  Flush();
   const Segments& segments = log_.segments();
   const auto passes = [&](const Entry& entry) {
     return entry.step >= eviction.oldest_step && entry.seen >= eviction.least_seen;
