@@ -84,16 +84,18 @@ def _eager(*operands: Any, call: Call, record: bool) -> list[jax.Array]:
 def _on_one_device(*operands: Any, call: Call, record: bool, devices: int) -> list[jax.Array]:
     """In a program for several devices, the first makes the call and gives all the results."""
     own = dataclasses.replace(call, sharded=True)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
 
     def body(*operands: Any) -> list[jax.Array]:
         results = jax.lax.cond(
-            jax.lax.axis_index("devices") == 0,
+            jax.lax.axis_index(mesh.axis_names) == 0,
             lambda: _primitive.bind(*operands, call=own, record=record),
             lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in call.results()],
         )
-        return jax.lax.psum(results, "devices")
+        return jax.lax.psum(results, mesh.axis_names)
 
-    mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*operands)
 

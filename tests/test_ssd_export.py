@@ -1,0 +1,213 @@
+"""Buckets, views, resharding, admission and eviction."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import jax_tbe as tbe
+from tests import cases, stores
+from tests.stores import ODD_KEYS, random_keys, train
+
+pytestmark = pytest.mark.host_only
+SGD, ADAM = tbe.optim.sgd(1.0), tbe.optim.partial_rowwise_adam(0.1)
+
+
+@pytest.mark.parametrize(
+    ("table", "ids", "counts"),
+    [
+        (tbe.ssd.Table(1, 3), [6, 9, 4, 5, 11], [2, 1, 2]),
+        (
+            tbe.ssd.Table(1, 4, bucket_mode="range", bucket_size=4, buckets=range(1, 4)),
+            [4, 5, 6, 9, 11],
+            [3, 2, 0],
+        ),
+        (tbe.ssd.Table(1, 1, bucket_mode="range"), [4, 5, 6, 9, 11], [5]),
+    ],
+)
+def test_worked_examples(table, ids, counts, tmp_path):
+    with tbe.ssd.Store(
+        tmp_path, [dataclasses.replace(table, init_scale=0)], optimizer=SGD
+    ) as store:
+        for key in (9, 4, 11, 6, 5):  # All are still dirty in the cache.
+            train(store, [key], -key)
+        (weights,), (found_ids,), (found_counts,) = store.split_embedding_weights()
+        assert (found_ids.tolist(), found_counts.tolist()) == (ids, counts)
+        assert weights[:, 0].tolist() == ids
+
+
+def test_default_range_buckets_cover_every_key(tmp_path):
+    with tbe.ssd.Store(
+        tmp_path, [tbe.ssd.Table(1, 3, bucket_mode="range")], optimizer=SGD
+    ) as store:
+        train(store, ODD_KEYS)
+        assert store.view()[0].counts.tolist() == [3, 2, 1]
+        assert store.view(range(1, 3))[0].ids.tolist() == [2**63, 2**63 + 5, 2**64 - 1]
+
+
+def test_a_view_is_fixed_and_lazy(tmp_path):
+    keys, rng = random_keys(0, 3000), np.random.default_rng(0)
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(40)], optimizer=ADAM, cache_bytes=9999) as store:
+        train(store, keys)
+        (view,) = store.view()
+        expected = store.read(view.ids)
+        for _ in range(4):  # Enough for the view's files to be reclaimed.
+            train(store, keys)
+            store.compact()
+        store.evict(max_rows=0)
+        cases.assert_same_bits(read_all(view.state), expected.state)
+        mask = rng.random(3000) < 0.5
+        for index in (7, -1, slice(5, 900, 7), slice(None, None, -1), [3, 3, -2], mask, [], ...):
+            cases.assert_same_bits(view.weights[index], expected.weights[index])
+        cases.assert_same_bits(view.weights[2:9, 1:3], expected.weights[2:9, 1:3])
+        for index in (3000, [-3001], 1.5):
+            with pytest.raises(IndexError, match="rows under 3000"):
+                view.weights[index]
+    with pytest.raises(tbe.ssd.StoreError, match="closed"):
+        view.weights[0]
+
+
+def read_all(state):
+    return {name: np.asarray(rows) for name, rows in state.items()}
+
+
+@pytest.mark.parametrize("mode", ["modulo", "range"])
+def test_resharding_keeps_everything_that_training_goes_on_from(mode, tmp_path):
+    tables = [
+        tbe.ssd.Table(5, 7, bucket_mode=mode, admit_after=2),
+        tbe.ssd.Table(2, 16, bucket_mode=mode, dtype="bfloat16"),
+    ]
+    keys, rng = random_keys(1, 200), np.random.default_rng(1)
+
+    def opened(name, part=0, parts=1):
+        own = [table.shard(part, parts) for table in tables]
+        return tbe.ssd.Store(tmp_path / name, own, optimizer=ADAM, cache_bytes=4000)
+
+    with opened("whole") as whole, opened("joined") as joined:
+        for step in range(4):
+            train(whole, rng.choice(keys, 100), step + 1, table=step % 2)
+        for part in range(3):
+            with opened(f"part{part}", part, 3) as shard:
+                assert 0 < shard.load_from(whole) < whole.stats().rows
+                joined.load_from(shard)
+        assert joined.stats().waiting_keys == whole.stats().waiting_keys > 0
+        for store in (whole, joined):
+            train(store, keys)
+        assert stores.contents(joined) == stores.contents(whole)
+
+
+def test_split_parts_load_into_any_number_of_stores(tmp_path):
+    table, keys = tbe.ssd.Table(3, 8), random_keys(2, 100)
+    with tbe.ssd.Store(tmp_path / "whole", [table], optimizer=ADAM) as whole:
+        train(whole, keys)
+        parts, (state, *_) = whole.split_embedding_weights(), whole.split_optimizer_state()
+        ids = []
+        for part in range(3):
+            with tbe.ssd.Store(
+                tmp_path / str(part), [table.shard(part, 3)], optimizer=ADAM
+            ) as shard:
+                with pytest.raises(ValueError, match="step: expected the step count"):
+                    shard.load(*parts, state=state)
+                shard.load(*parts, state=state, step=whole.step)
+                own = shard.view()[0].ids
+                cases.assert_same_bits(shard.read(own), whole.read(own))
+                assert shard.step == 1
+                ids += own.tolist()
+        assert ids == parts[1][0].tolist()
+
+
+def test_changes_since_a_snapshot(tmp_path):
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(64, 2)], optimizer=SGD, cache_bytes=0) as store:
+        train(store, [1, 2])
+        train(store, np.arange(3, 1000))
+        store.snapshot("served")
+        assert len(store.changes_since("served")[0]) == 0
+        store.evict(max_age=1)
+        for _ in range(3):  # Reclaiming moves the other rows, which is no change.
+            train(store, [2, 2000, *range(100, 1000)])
+            store.compact()
+        (changes,) = store.changes_since("served")
+        assert sorted(changes.ids.tolist()) == [2, *range(100, 1000), 2000]
+        assert changes.deleted.tolist() == [1]
+        cases.assert_same_bits(changes.weights[:], store.read(changes.ids).weights)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
+def test_admission_counts_every_occurrence(cache_bytes, tmp_path):
+    tables = [tbe.ssd.Table(1, init_scale=0, admit_after=3)]
+    with tbe.ssd.Store(tmp_path, tables, optimizer=SGD, cache_bytes=cache_bytes) as store:
+        train(store, [10, 10, 10, 11])
+        train(store, [11])
+        assert store.lookup(stores.one_hot([10, 11])).ravel().tolist() == [-3, 0]
+        assert store.view()[0].seen.tolist() == [3] and store.stats().waiting_keys == 1
+    with tbe.ssd.Store(tmp_path, tables, optimizer=SGD, cache_bytes=cache_bytes) as store:
+        train(store, [11])
+        assert store.read([10, 11]).weights.ravel().tolist() == [-3, -1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept"),
+    [
+        ({}, [1, 2, 3, 4]),
+        ({"max_age": 1}, [4]),
+        ({"max_age": 2}, [2, 3, 4]),
+        ({"min_count": 2}, [1, 2]),
+        ({"max_rows": 2}, [2, 4]),
+        ({"min_count": 2, "max_rows": 1}, [2]),
+    ],
+)
+def test_eviction(rule, kept, tmp_path):
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(2)], optimizer=ADAM) as store:
+        first = store.read([1, 2, 3, 4])
+        for keys in ([1, 1, 1, 2], [2, 3], [4]):
+            train(store, keys)
+        assert store.evict(**rule) == 4 - len(kept)
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(2)], optimizer=ADAM) as store:
+        rows = store.read([1, 2, 3, 4])
+        assert (np.flatnonzero(rows.found) + 1).tolist() == kept
+        cases.assert_same_bits(rows.weights[~rows.found], first.weights[~rows.found])
+
+
+def test_stats(tmp_path):
+    keys = random_keys(3, 20000)
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(32)], optimizer=SGD, cache_bytes=100_000) as store:
+        for _ in range(6):
+            train(store, keys)
+        for _ in range(3):
+            store.lookup(stores.one_hot(keys[-100:]))
+        store.prefetch(stores.one_hot(keys[10000:10050]))
+        store.compact()
+        stats = store.stats()
+        assert (stats.rows, stats.rows_prefetched) == (20000, 50)
+        assert stats.hits + stats.misses == 6 * 20000 + 300 and 0 < stats.hit_rate < 0.1
+        assert 90_000 < stats.cache_bytes <= 100_000 and stats.index_bytes < 32 * 20000
+        on_disk = sum(len(data) for name, data in stores.files(tmp_path).items() if "." in name)
+        assert stats.live_bytes == 20000 * (128 + 28) <= stats.disk_bytes == on_disk
+        assert on_disk < 2 * stats.live_bytes < stats.bytes_written
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: tbe.ssd.Table(0), "dim: expected 1 to"),
+        (lambda s: tbe.ssd.Table(1, 4, buckets=range(5)), "buckets: expected consecutive"),
+        (lambda s: tbe.ssd.Table(1, bucket_size=5), "bucket_size: expected None"),
+        (lambda s: tbe.ssd.Table(1, dtype="int8"), "dtype: expected float32"),
+        (lambda s: tbe.ssd.Table(1, init_scale=np.nan), "init_scale: expected 0 to"),
+        (lambda s: tbe.ssd.Store(s.path, s.tables[0]), "tables: expected a list"),
+        (lambda s: s.read([1]), "table: expected a static integer, got None"),
+        (lambda s: s.read([1.5], 0), "keys: expected integers"),
+        (lambda s: s.write([1], np.ones((1, 3)), table=0), r"weights: expected .* \[1, 2\]"),
+        (lambda s: s.write([1], np.ones((1, 2)), {"mu": 0}, 0), "state: expected a dict of"),
+        (lambda s: s.load([np.ones((1, 2))], [[1]]), "one for each of 2 tables"),
+        (lambda s: s.load([np.ones((1, 2))] * 2, [[1]] * 2, [[1], [2]]), r"counts\[1\]"),
+        (lambda s: s.snapshot("../x"), "name: expected 1 to 255 bytes"),
+        (lambda s: s.restore("none"), "name: expected one of this store's snapshots"),
+        (lambda s: s.evict(max_age=0), "max_age: expected 1 to"),
+    ],
+)
+def test_bad_arguments(call, message, tmp_path):
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(2)] * 2, optimizer=ADAM) as store:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(store)
+        assert store.stats().rows == 0
