@@ -95,7 +95,7 @@ Manifest Directory::Publish(Manifest manifest) {
 }
 
 std::string Directory::SnapshotPath(const std::string& name) const {
-  return Text(path_, "/", kSnapshots, "/", name);
+  return path_ + "/" + kSnapshots + "/" + name;  // Short of memory, Text would cut it short.
 }
 
 std::vector<std::string> Directory::Snapshots() const {

@@ -122,8 +122,10 @@ void Rename(const std::string& from, const std::string& to) {
 }
 
 void Remove(const std::string& path) noexcept {
-  std::error_code ignored;
-  std::filesystem::remove_all(path, ignored);
+  try {
+    std::filesystem::remove_all(path);
+  } catch (const std::exception&) {  // Lack of memory too.
+  }
 }
 
 }  // namespace tbe::store
