@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "tests/store_engine/expect.h"
+#include "tests/store_engine/memory.h"
 #include "xla_ffi/store/error.h"
 #include "xla_ffi/store/file.h"
 
@@ -73,6 +74,7 @@ class Guard {
 
  private:
   static inline std::mutex mutex_;
+  const memory::Counting counts_{false};
 };
 
 [[noreturn]] void Refuse(const std::string& path, int code) {
@@ -221,17 +223,19 @@ void Format(uint64_t seed) {
   machine.root = NewDirectory();
   machine.faults = {};
   machine.stopped = false;
+  memory::fails_at = 0;
   machine.foreground = std::this_thread::get_id();
 }
 
 void Inject(const Faults& faults) {
   const Guard guard;
   machine.faults = faults;
+  memory::fails_at = faults.no_memory_at;
 }
 
 int64_t Injected() {
   const Guard guard;
-  return machine.injected;
+  return machine.injected + memory::injected;
 }
 
 void Stop() {

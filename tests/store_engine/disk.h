@@ -21,6 +21,7 @@ struct Faults {
   int64_t free_bytes = INT64_MAX;
   // One call in so many fails, if not 0. `others` are opens, links, renames, listings and removals.
   int64_t reads = 0, syncs = 0, others = 0;
+  int64_t no_memory_at = 0;  // See memory.h.
 };
 
 // Starts again with only an empty "/".

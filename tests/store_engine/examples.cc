@@ -138,6 +138,41 @@ void TestHalfDeletedSnapshot(uint64_t seed) {
   }
 }
 
+// Each allocation of each call on a snapshot fails in turn. The rows and other snapshots must stay.
+void TestSnapshotsWithoutMemory(uint64_t seed) {
+  Random random(seed);
+  std::optional<Store> store(PlainOptions(1));
+  State state{0, {{}}};
+  WriteKeys(*store, state, random, 0, {1, 2, 3}, true);
+  store->Snapshot("kept");
+  store.reset();
+  const disk::Image image = disk::Save();
+  for (int64_t at = 1, fails = 1; fails; ++at) {
+    disk::Load(image);
+    const int64_t injected = disk::Injected();
+    disk::Inject({.no_memory_at = at});
+    Thrown<Error>([&] {
+      Scarce([&] {
+        store.emplace(PlainOptions(1));
+        store->Snapshot("new");
+        store->Restore("new");
+        store->DeleteSnapshot("new");
+      });
+    });
+    fails = disk::Injected() - injected;
+    store.reset();
+    disk::Restart(true);
+    const std::string failure = Thrown<std::exception>([&] {
+      store.emplace(PlainOptions(1));
+      EXPECT(Contents(*store) == state && store->Snapshots().at(0) == "kept");
+      for (const std::string& name : store->Snapshots())
+        EXPECT(Contents(*store, store->SnapshotPicture(name)) == state);
+    });
+    EXPECT(failure.empty(), "allocation ", at, ": ", failure);
+    store.reset();
+  }
+}
+
 // Writers that always wait for the lock must not keep Settle waiting for ever.
 void TestSettleBesideWriters(uint64_t) {
   Store store(PlainOptions(4));

@@ -18,6 +18,7 @@ int main(int count, char** arguments) {
       {"checksums", TestChecksums},
       {"refusals", TestRefusals},
       {"half_deleted", TestHalfDeletedSnapshot},
+      {"no_memory", TestSnapshotsWithoutMemory},
       {"settle", TestSettleBesideWriters},
       {"fork", TestFork},
       {"large", TestLargeTable},

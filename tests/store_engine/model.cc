@@ -123,7 +123,7 @@ void Step(Store& store, State& state, Random& random, int64_t range, bool trains
     requests.push_back({table, keys.data(), lines.data(), std::ssize(keys)});
   }
   Store::Session session(store, trains, OwnThreads());
-  session.Fetch(requests, !trains);
+  Scarce([&] { session.Fetch(requests, !trains); });
   EXPECT(session.step() == state.step);
 
   std::map<std::pair<int64_t, uint64_t>, std::vector<int32_t>> uses;  // Of each table's keys.
@@ -171,7 +171,7 @@ void WriteKeys(Store& store, State& state, Random& random, int64_t table,
     const uint32_t seen = random.Among({0, 1, 1, 2, 9, 1 << 23, kMostSeen, UINT32_MAX});
     entries.push_back({key, 0, static_cast<uint32_t>(random.Below(state.step + 1)), seen});
   }
-  store.Write(table, entries, with_rows ? &buffer.rows() : nullptr);
+  Scarce([&] { store.Write(table, entries, with_rows ? &buffer.rows() : nullptr); });
   for (size_t i = 0; i < keys.size(); ++i) {
     state.tables[table][keys[i]] = {with_rows ? BytesOf(buffer.rows(), i) : "", entries[i].step,
                                     std::min(entries[i].seen, kMostSeen)};
@@ -183,7 +183,7 @@ void ReadKeys(Store& store, const State& state, int64_t table, const std::vector
   const Keyed& rows = state.tables[table];
   const Buffer buffer(shape, keys.size());
   const auto found = std::make_unique<bool[]>(keys.size());
-  store.Read(table, keys, buffer.rows(), found.get());
+  Scarce([&] { store.Read(table, keys, buffer.rows(), found.get()); });
   for (size_t i = 0; i < keys.size(); ++i) {
     EXPECT(found[i] == (rows.contains(keys[i]) && !rows.at(keys[i]).bytes.empty()));
     EXPECT(BytesOf(buffer.rows(), i) == ValueOf(shape, rows, keys[i]));
@@ -192,7 +192,7 @@ void ReadKeys(Store& store, const State& state, int64_t table, const std::vector
 
 void EvictKeys(Store& store, State& state, int64_t table, int64_t most_age, int64_t least_seen,
                int64_t most_rows) {
-  const int64_t gone = store.Evict(table, most_age, least_seen, most_rows);
+  const int64_t gone = Scarce([&] { return store.Evict(table, most_age, least_seen, most_rows); });
   Keyed& rows = state.tables[table];
   int64_t expected = 0;
   const auto erase_if = [&](const std::function<bool(uint64_t, const Row&)>& goes) {

@@ -4,9 +4,12 @@
 #include <map>
 
 #include "tests/store_engine/expect.h"
+#include "tests/store_engine/memory.h"
 #include "xla_ffi/store/store.h"
 
 namespace tbe::store::test {
+
+using memory::Scarce;
 
 inline constexpr char kPath[] = "/store";
 

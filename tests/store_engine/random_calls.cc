@@ -31,6 +31,7 @@ class Driver {
       } catch (const Error& error) {
         EXPECT(disk::Injected() > injected || Broken(), error.what());
         if (!disk::Stopped()) ++tally[Broken() ? "calls on a broken store" : "failed calls"];
+        tally["calls without memory"] += error.code == ENOMEM;
         if (random_.OneIn(2)) Verify();
       }
       if (disk::Stopped() || (Broken() && random_.OneIn(2))) Reopen();
@@ -52,7 +53,7 @@ class Driver {
 
   disk::Faults RandomFaults() {
     using enum disk::Faults::Kind;
-    switch (random_.Below(trouble_ == Trouble::kErrors ? 14 : 5)) {
+    switch (random_.Below(trouble_ == Trouble::kErrors ? 16 : 5)) {
       case 0:
         return {1 + random_.Below(150), kAny};
       case 1:
@@ -71,6 +72,9 @@ class Driver {
         return {.syncs = random_.Among({2, 10})};
       case 10:
         return {.others = random_.Among({5, 40})};
+      case 11:
+      case 12:
+        return {.no_memory_at = 1 + random_.Below(random_.Among({10, 50, 250}))};
       default:
         return {};
     }
@@ -113,7 +117,7 @@ class Driver {
 
   void Committing(const std::function<void()>& call) {
     try {
-      call();
+      Scarce(call);
     } catch (const Error&) {
       if (!store_->HasUncommitted()) {
         commits_ = {state_};
@@ -152,12 +156,12 @@ class Driver {
       snapshots_[name] = {{state_, true}};
     } else if (random_.OneIn(2)) {
       for (Saved& saved : snapshots_.at(name)) saved.certain = false;
-      store_->DeleteSnapshot(name);
+      Scarce([&] { store_->DeleteSnapshot(name); });
       snapshots_.erase(name);
     } else {
       const State saved = CheckSnapshot(name);
       try {
-        store_->Restore(name);
+        Scarce([&] { store_->Restore(name); });
       } catch (const Error&) {
         if (Broken()) commits_.push_back(saved);
         throw;
@@ -248,7 +252,7 @@ class Driver {
       injected_at_open_ = disk::Injected();
       restored_ = false;
       const std::string failure = Thrown<Error>([&] {
-        store_.emplace(options_);
+        Scarce([&] { store_.emplace(options_); });
         held_.reset();
         CheckOpened();
       });

@@ -26,6 +26,7 @@ void TestDamage(uint64_t seed);
 void TestChecksums(uint64_t seed);
 void TestRefusals(uint64_t seed);
 void TestHalfDeletedSnapshot(uint64_t seed);
+void TestSnapshotsWithoutMemory(uint64_t seed);
 void TestSettleBesideWriters(uint64_t seed);
 void TestFork(uint64_t seed);
 void TestLargeTable(uint64_t seed);
