@@ -241,6 +241,7 @@ def in_a_scan(model, bags):
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
+        (lambda m, b: once(Model(), b), "it calls none"),
         (in_a_scan, "cannot be collected"),
         (lambda m, b: jax.checkpoint(lambda b: once(m, b))(b), "cannot be collected"),
         (lambda m, b: once(nnx.clone(m), b), "cannot be collected"),
@@ -250,6 +251,12 @@ def in_a_scan(model, bags):
 def test_no_gradient_is_silently_lost(loss, message):
     with pytest.raises(ValueError, match=message):
         tnx.grad(loss)(Model(), BAGS)
+
+
+@pytest.mark.subprocess
+def test_the_functional_api_imports_no_framework():
+    names = "{'flax', 'optax', 'orbax', 'pyarrow', 'torch'}"
+    cases.run_python("-c", f"import jax_tbe, sys; assert not {names} & sys.modules.keys()")
 
 
 SGD = tbe.optim.sgd(1.0)

@@ -95,6 +95,11 @@ def value_and_grad(
             return taped(copy, None, None, own_args, own_kwargs)[1][1]
 
         probes = jax.tree.map(jnp.zeros_like, jax.eval_shape(outputs))
+        if not any(probes.values()):
+            raise ValueError(
+                "f: expected it to call an Embeddings of its first argument, but it calls none, so "
+                "no table would be trained. For the dense layers alone, use nnx.grad"
+            )
         argnums = nnx.DiffState(0, dense_filter(wrt)), 1, 2
         (loss, (aux, pullbacks)), (dense, cotangents, _) = nnx.value_and_grad(
             taped, argnums=argnums, has_aux=True

@@ -21,7 +21,7 @@ Options = tuple[tuple[str, Any], ...]  # Keyword arguments of `lookup`, in a for
 
 LOST_CALL = (
     "an Embeddings module was called inside scan, vmap, cond or a plain JAX transformation, or on "
-    "a copy of the model, from where its sparse gradient cannot be collected. Call it outside, and "
+    "a copy of the model, from where its sparse gradient cannot be collected. Call it first, and "
     "pass its output in. nnx.jit and nnx.remat, with the module as an argument, do work"
 )
 
