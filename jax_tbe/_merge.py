@@ -33,7 +33,7 @@ class Merged:
 
         lengths = jnp.diff(offsets)
         lengths = jnp.concatenate([x.ravel() for x in jnp.split(lengths, first_bags[1:-1], axis=1)])
-        merged_offsets = jnp.cumulative_sum(lengths, include_initial=True)
+        merged_offsets = jnp.cumulative_sum(lengths, dtype=lengths.dtype, include_initial=True)
         bad = (offsets[:, 0] != 0).any() | (offsets > reading.capacity).any() | (lengths < 0).any()
         merged_offsets = spoil_if(bad, merged_offsets)
 

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_tbe import _native, _ops, _primitive
+from jax_tbe._checks import MAX_COUNT
 from jax_tbe._primitive import STATUS, Aval, Op, mesh_of
 from jax_tbe.sharding import _programs
 from jax_tbe.sharding._layout import Layout
@@ -108,6 +109,8 @@ def _result_types(*operands: Any, op: Op, record: bool) -> list[Aval]:
             specs = [PartitionSpec(), *(like[role] for role in program.results)]
             if isinstance(op, _ops.Update):
                 specs[2:] = given[len(given) - len(op.arrays) :]
+            if isinstance(op, _ops.WeightGrad):
+                specs[1] = given[2]
         specs = specs and [_explicit_part(mesh, spec) for spec in specs]
     return _primitive.result_types(op, operands, mesh, specs)
 
@@ -176,10 +179,19 @@ def _on_prime_mesh(context: Any, sizes: Sequence[int]) -> Any:
     return context.replace(module_context=module.replace(axis_context=axis_context))
 
 
+def _narrowed(array: jax.Array) -> jax.Array:
+    """XLA asks on another thread, outside any `with jax.enable_x64()`, where ids would wrap."""
+    if array.dtype != jnp.int64:
+        return array
+    return jnp.clip(array, -(2**31), 2**31 - 1).astype(jnp.int32)
+
+
 def _when_xla_asks(
     mesh: AbstractMesh | None, op: Op, program: Program | None, build: Builder, *operands: Any
 ) -> list[jax.Array]:
     results = [STATUS, *op.results()]
+    if max(_programs.num_ids(op) if program else [0]) <= MAX_COUNT:
+        operands = tuple(map(_narrowed, operands))
 
     def partition(primes: Any, arguments: Any, _: Any) -> Any:
         body, ins, outs = build(primes.shape, [x.sharding.spec for x in arguments])

@@ -125,7 +125,7 @@ class PooledRoute:
             self._flags.append(batch.flags.at[bags[:, :-1]].get(mode="clip")[..., None])
         sources = jnp.concatenate([x[:, 0] for x in bounds])
         lengths = jnp.concatenate([x[:, -1] for x in bounds]) - sources
-        starts = jnp.cumulative_sum(lengths, include_initial=True)
+        starts = jnp.cumulative_sum(lengths, dtype=lengths.dtype, include_initial=True)
         shifts = sources - starts[:-1]
         by_kind = jax.lax.split(shifts, [len(x) for x in bounds])
         moved = [(x[:, :-1] - s[:, None]).ravel() for x, s in zip(bounds, by_kind, strict=True)]

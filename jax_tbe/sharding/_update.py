@@ -61,11 +61,22 @@ class _WholeRows:
         else:
             rows = pad_to(rows, 1, self._parts * self._shelf.width)
             own = jax.lax.all_to_all(rows, axes, 1, 0, tiled=True)
-        if array.dtype.itemsize == 2:  # XLA's CPU scatter would widen the whole table.
-            bits = (jax.lax.bitcast_convert_type(x, jnp.uint16) for x in (array, own))
-            written = next(bits).at[self._rows].set(next(bits), mode="drop")
-            return jax.lax.bitcast_convert_type(written, array.dtype)
+        if array.dtype.itemsize == 2:
+            return self._step_to(array, own)
         return array.at[self._rows].set(own, mode="drop")
+
+    def _step_to(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        """Writes by an SGD step, as XLA's scatter of 16-bit floats copies the whole array."""
+        change = array.at[self._rows].get(mode="clip").astype(jnp.float32) - rows.astype(
+            jnp.float32
+        )
+        ids, zero = jnp.where(self._rows < len(array), self._rows, PADDING_ID), jnp.int32(0)
+        term = rows_term((0,), (len(ids),), ids, change.ravel(), zero)
+        sgd = _ops.Training(cpu.optimizers()["sgd"][0], 0, 0, stochastic_rounding=False)
+        shapes = ((len(array), self._shelf.width),)
+        op = _ops.Update(shapes, (term.reading,), 1, (sgd,), (Aval(array.shape, array.dtype),))
+        rate = jnp.ones((1, cpu.MAX_SETTINGS), jnp.float32)
+        return run(op, False, *term_operands(shapes, [term]), rate, zero, array)[2]
 
 
 def update(

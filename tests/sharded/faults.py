@@ -92,6 +92,14 @@ def test_skipped_ids_are_not_counted():
     assert message is None and state.count == 1
 
 
+@pytest.mark.parametrize("mode", ["plan", "auto"])
+def test_64_bit_ids_do_not_wrap(mode):
+    tables = shard([np.ones((32, 8), np.float32)], mode)
+    with jax.enable_x64():
+        bags = tbe.Bags.from_padded(np.array([5, 2**32 + 5]))
+        assert np.asarray(tbe.lookup(tables, bags, skip_bad_ids=True))[:, 0].tolist() == [1, 0]
+
+
 def test_eager_calls_raise():
     case = with_rows(cases.make(dims=(8,), batch=8, padding=0), 32)
     tables, optimizer = shard(case.tables, "auto"), tbe.optim.sgd(0.1)

@@ -1,7 +1,6 @@
 """The planner, and filling a plan."""
 
 import itertools
-import tracemalloc
 
 import jax
 import numpy as np
@@ -118,14 +117,21 @@ def test_created_values_do_not_depend_on_the_placement():
     assert abs(made[0][0].std() - 0.01) < 1e-4
 
 
-def test_no_host_holds_a_whole_table():
-    plan = sharding.plan([TableSpec(2**19, 32)], make_mesh())
-    plan.create(jax.random.key(0))  # Compiles.
-    tracemalloc.start()
-    plan.create(jax.random.key(0))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 2**26 / 8 <= peak < 2**26 / 2
+def test_tables_are_made_in_slices():
+    rows, drawn, asked = 2**18, [], []
+    plan = sharding.plan([TableSpec(rows, 32)], make_mesh())
+
+    def init(key, shape, dtype):
+        drawn.append(shape[0])
+        return np.ones(shape, dtype)
+
+    def read(table, start, stop):
+        asked.append(stop - start)
+        return np.ones((stop - start, 32))
+
+    for tables in (plan.create(jax.random.key(0), init), plan.build(read)):
+        assert bytes_a_device(tables) == rows * 32 * 4 / 8
+    assert sum(asked) == rows and max(drawn + asked) < rows / 8
 
 
 @pytest.mark.parametrize("split", SPLITS)

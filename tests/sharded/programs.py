@@ -64,6 +64,15 @@ def test_no_table_is_gathered_or_copied(mode):
         assert after.is_equivalent_to(before.sharding, before.ndim)
 
 
+def test_16_bit_column_shards_are_not_copied():
+    spec = sharding.TableSpec(ROWS, DIM, "bfloat16")
+    tables = sharding.plan([spec], make_mesh(), split="column").abstract()
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        tables, jax.eval_shape(OPTIMIZER.init, tables), bags_of(1)
+    )
+    assert_no_table_moves(lowered.compile())
+
+
 def test_the_reading_sees_a_gather():
     (table, *_), _ = shapes_of("auto")
     gather = jax.jit(lambda x: x, out_shardings=NamedSharding(make_mesh(), P()))

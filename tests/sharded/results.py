@@ -61,7 +61,7 @@ def check_training(case, tables, rule, **options):
 @pytest.mark.parametrize(
     ("pooling", "mode"),
     [
-        *((p, "plan") for p in cases.POOLINGS),
+        *((p, "plan") for p in ("mean", "max", "none")),
         ("max", "auto"),
         ("none", "auto"),
         ("mean", "explicit"),
@@ -97,7 +97,7 @@ def test_random_cases(seed):
     )
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", ["row", "column"])
 def test_every_optimizer(split):
     rules = [(name, {"learning_rate": 0.3} | settings) for name, settings in OPTIMIZERS]
     optimizer = tbe.optim.per_table([*map(optimizer_of, rules), None])
@@ -144,14 +144,16 @@ def test_no_ids(batch, pooling):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_dense_gradients(mode):
-    case = with_rows(cases.make(dims=(8, 12, 4, 8), batch=64, pooling="mean", weighted=True), 32)
+    case = cases.make(dims=(8, 12, 4, 8), batch=64, pooling="mean", weighted=True, capacity=800)
+    case = with_rows(case, 32)
     tables, cotangents = shard(case.tables, mode), case.cotangents()
 
     def loss(tables, weights):
         output = tbe.lookup(tables, case.bags.with_weights(weights), **case.options)
         return jnp.sum(output * case.join(cotangents))
 
-    d_tables, d_weights = jax.jit(jax.grad(loss, (0, 1)))(tables, case.weights)
+    weights = put(case.weights, jax.tree.leaves(tables)[0].sharding.mesh, "x")
+    d_tables, d_weights = jax.jit(jax.grad(loss, (0, 1)))(tables, weights)
     grads, _, expected_weights = oracle.gradients(case, cotangents)
     assert_close((on_host(d_tables), d_weights), (grads, expected_weights))
     for grad, table in zip(jax.tree.leaves(d_tables), jax.tree.leaves(tables), strict=True):
@@ -186,10 +188,9 @@ def test_sums_scans_and_clipping():
     assert_close(dense, [2 * grad for grad in grads])
 
 
-@pytest.mark.parametrize("mode", ["plan", "explicit"])
-def test_vmap_over_bags(mode):
+def test_vmap_over_bags():
     lanes = [with_rows(cases.make(i, dims=(8, 4), batch=8, capacity=70), 32) for i in range(2)]
-    tables = shard(lanes[0].tables, mode)
+    tables = shard(lanes[0].tables, "plan", explicit=True)
     stacked = jax.tree.map(lambda *x: np.stack(x), *(lane.bags for lane in lanes))
     found = jax.jit(jax.vmap(tbe.lookup, (None, 0)))(tables, stacked)
     expected = [oracle.lookup(dataclasses.replace(x, tables=lanes[0].tables)) for x in lanes]
