@@ -53,6 +53,10 @@ class Merged:
 
     def split(self, shapes: Shapes, result: jax.Array) -> jax.Array:
         """Reorders a result of the merged lookup so that its elements go lane by lane."""
+        sharding: Any = jax.typeof(result).sharding
+        if any(sharding.spec):  # Explicit axes cannot say how the lanes would be split.
+            sharding = sharding if _checks.is_traced(result) else result.sharding
+            result = jax.reshard(result, sharding.update(spec=jax.sharding.PartitionSpec()))
         if self.reading.pooling == "none":
             return result.at[self._places].get(mode="fill", fill_value=0)
         if not self.reading.per_feature or self.lanes == 0:

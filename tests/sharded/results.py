@@ -193,6 +193,8 @@ def test_vmap_over_bags():
     tables = shard(lanes[0].tables, "plan", explicit=True)
     stacked = jax.tree.map(lambda *x: np.stack(x), *(lane.bags for lane in lanes))
     found = jax.jit(jax.vmap(tbe.lookup, (None, 0)))(tables, stacked)
+    with jax.set_mesh(tables.plan.mesh):
+        assert_same_bits(jax.vmap(tbe.lookup, (None, 0))(tables, stacked), found)
     expected = [oracle.lookup(dataclasses.replace(x, tables=lanes[0].tables)) for x in lanes]
     assert_close(found, np.stack([lanes[0].join(blocks) for blocks in expected]))
 
