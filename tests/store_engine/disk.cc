@@ -64,12 +64,15 @@ class Guard {
   }
   ~Guard() {
     const bool yields = machine.random.OneIn(64);
+    const bool sleeps =
+        machine.faults.slow_background && std::this_thread::get_id() != machine.foreground;
     mutex_.unlock();
 #ifdef __SANITIZE_THREAD__
     AnnotateIgnoreWritesEnd("", 0);
     AnnotateIgnoreSyncEnd("", 0);
 #endif
     if (yields) std::this_thread::yield();
+    if (sleeps) std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 
  private:
@@ -96,6 +99,7 @@ void Begin(const std::string& path, Faults::Kind kind, int64_t one_in) {
   if (!machine.stopped && machine.faults.stop_at > 0 &&
       (counted == kAny || counted == kind || (counted == kRenamed && renamed)) &&
       --machine.faults.stop_at == 0) {
+    if (machine.faults.goes_on) Fault(path, EIO);
     machine.stopped = true;
     machine.stopped_in_background = std::this_thread::get_id() != machine.foreground;
   }

@@ -22,6 +22,9 @@ struct Faults {
   // One call in so many fails, if not 0. `others` are opens, links, renames, listings and removals.
   int64_t reads = 0, syncs = 0, others = 0;
   int64_t no_memory_at = 0;  // See memory.h.
+  bool goes_on = false;      // Whether the call at `stop_at` only fails.
+  bool slow_background =
+      false;  // Other threads than the one that called Format sleep in each call.
 };
 
 // Starts again with only an empty "/".

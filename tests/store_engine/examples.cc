@@ -138,38 +138,66 @@ void TestHalfDeletedSnapshot(uint64_t seed) {
   }
 }
 
-// Each allocation of each call on a snapshot fails in turn. The rows and other snapshots must stay.
-void TestSnapshotsWithoutMemory(uint64_t seed) {
+// The life of a store and a snapshot, with each allocation or file-system call failing in turn.
+void TestEachFailure(uint64_t seed) {
   Random random(seed);
-  std::optional<Store> store(PlainOptions(1));
-  State state{0, {{}}};
-  WriteKeys(*store, state, random, 0, {1, 2, 3}, true);
-  store->Snapshot("kept");
-  store.reset();
-  const disk::Image image = disk::Save();
-  for (int64_t at = 1, fails = 1; fails; ++at) {
-    disk::Load(image);
-    const int64_t injected = disk::Injected();
-    disk::Inject({.no_memory_at = at});
-    Thrown<Error>([&] {
-      Scarce([&] {
-        store.emplace(PlainOptions(1));
-        store->Snapshot("new");
-        store->Restore("new");
-        store->DeleteSnapshot("new");
+  enum Fault { kMemory, kError, kStop };
+  for (const Fault fault : {kMemory, kError, kStop}) {
+    for (int64_t at = 1, fails = 1; fails; ++at) {
+      disk::Format(random.Word());
+      const int64_t injected = disk::Injected();
+      disk::Inject(fault == kMemory ? disk::Faults{.no_memory_at = at}
+                                    : disk::Faults{.stop_at = at, .goes_on = fault == kError});
+      std::optional<Store> store;
+      const State empty{0, {{}}};
+      State saved = empty, later;
+      // After a call that returns, the store holds that call's state, or the next one's.
+      const State* const states[] = {&empty, &saved, &later, &saved, &saved, &saved};
+      int done = 0;
+      Thrown<Error>([&] {
+        Scarce([&] { store.emplace(PlainOptions(1)); });
+        WriteKeys(*store, saved, random, 0, {1, 2, 3}, true);
+        Scarce([&] { store->Snapshot("s"), ++done; });
+        WriteKeys(*store, later = saved, random, 0, {3, 4}, true);
+        Scarce([&] {
+          store->Commit(), ++done;
+          store->Restore("s"), ++done;
+          store->DeleteSnapshot("s"), ++done;
+        });
       });
-    });
-    fails = disk::Injected() - injected;
-    store.reset();
-    disk::Restart(true);
-    const std::string failure = Thrown<std::exception>([&] {
-      store.emplace(PlainOptions(1));
-      EXPECT(Contents(*store) == state && store->Snapshots().at(0) == "kept");
-      for (const std::string& name : store->Snapshots())
-        EXPECT(Contents(*store, store->SnapshotPicture(name)) == state);
-    });
-    EXPECT(failure.empty(), "allocation ", at, ": ", failure);
-    store.reset();
+      store.reset();
+      fails = disk::Injected() - injected;
+      disk::Restart(fault == kStop || random.OneIn(2));
+      const std::string failure = Thrown<std::exception>([&] {
+        store.emplace(PlainOptions(1));
+        const State found = Contents(*store);
+        EXPECT(found == *states[done] || found == *states[done + 1]);
+        const std::vector<std::string> names = store->Snapshots();
+        EXPECT(done == 0 || done == 3 || names.empty() == (done == 4));
+        for (const std::string& name : names)
+          EXPECT(name == "s" && Contents(*store, store->SnapshotPicture(name)) == saved);
+      });
+      EXPECT(failure.empty(), "fault ", fault, " at ", at, ": ", failure);
+    }
+  }
+}
+
+// The reclaimer must drop what it was copying when a restore replaces the tables.
+void TestRestoreWhileReclaiming(uint64_t seed) {
+  Random random(seed);
+  Store store(PlainOptions(4));
+  const State saved = Filled(store, random);
+  store.Snapshot("s");
+  disk::Inject({.slow_background = true});
+  const std::jthread urger([&](std::stop_token stop) {
+    while (!stop.stop_requested()) store.Settle();
+  });
+  for (int i = 0; i < 30; ++i) {
+    for (int64_t writes = 2 + random.Below(3); writes > 0; --writes) Filled(store, random);
+    usleep(random.Below(3000));
+    store.Restore("s");
+    store.Settle();
+    EXPECT(Contents(store) == saved);
   }
 }
 

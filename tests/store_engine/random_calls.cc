@@ -53,7 +53,7 @@ class Driver {
 
   disk::Faults RandomFaults() {
     using enum disk::Faults::Kind;
-    switch (random_.Below(trouble_ == Trouble::kErrors ? 16 : 5)) {
+    switch (random_.Below(trouble_ == Trouble::kErrors ? 16 : 6)) {
       case 0:
         return {1 + random_.Below(150), kAny};
       case 1:
@@ -62,18 +62,20 @@ class Driver {
         return {1 + random_.Below(10), kSync};
       case 3:
         return {1 + random_.Below(2), kRenamed};
-      case 5:
+      case 4:
+        return {.slow_background = true};
       case 6:
-        return {.free_bytes = random_.Among({0, 100, 1000, 5000})};
       case 7:
+        return {.free_bytes = random_.Among({0, 100, 1000, 5000})};
       case 8:
-        return {.reads = random_.Among({2, 10, 40})};
       case 9:
-        return {.syncs = random_.Among({2, 10})};
+        return {.reads = random_.Among({2, 10, 40})};
       case 10:
-        return {.others = random_.Among({5, 40})};
+        return {.syncs = random_.Among({2, 10})};
       case 11:
+        return {.others = random_.Among({5, 40})};
       case 12:
+      case 13:
         return {.no_memory_at = 1 + random_.Below(random_.Among({10, 50, 250}))};
       default:
         return {};
@@ -232,6 +234,7 @@ class Driver {
 
   void Close() {
     if (trouble_ != Trouble::kNone && random_.OneIn(2)) disk::Stop();
+    urger_ = {};
     store_.reset();
     if (random_.OneIn(2)) held_.reset();  // Or it outlives its store, and must do no harm.
     if (!disk::Stopped()) return;
@@ -256,9 +259,16 @@ class Driver {
         held_.reset();
         CheckOpened();
       });
-      if (failure.empty()) return;
+      if (failure.empty()) break;
       EXPECT(disk::Injected() > injected_at_open_, failure);
     } while (true);
+    if (random_.OneIn(2)) return;
+    urger_ = std::jthread([this](std::stop_token stop) {
+      while (!stop.stop_requested()) {
+        Thrown<Error>([&] { store_->Settle(); });
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+      }
+    });
   }
 
   // Whatever it shows must last from now on.
@@ -283,6 +293,7 @@ class Driver {
   std::map<std::string, std::vector<Saved>> snapshots_;
   std::optional<Held> held_;
   std::optional<Store> store_;
+  std::jthread urger_;  // Cuts the reclaimer's rests short, so that it overlaps more calls.
   int64_t injected_at_open_ = 0;
   bool restored_ = false;
 };
