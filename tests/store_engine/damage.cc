@@ -54,7 +54,7 @@ void TestDamage(uint64_t seed) {
   {
     Store store(options);
     for (int i = 0; i < 24; ++i) {
-      Step(store, state, random, 100, true);
+      Step(store, state, random, {random.Word(), 100}, true);
       for (const Keyed& table : state.tables) {
         for (const auto& [key, row] : table) written.emplace(key, row.bytes);
       }
@@ -97,7 +97,7 @@ void TestDamage(uint64_t seed) {
       return !fails;
     };
     attempt([&] { expect(Contents(*store), state); });
-    if (!forged) attempt([&] { Step(*store, state, random, 100, false); });
+    if (!forged) attempt([&] { Step(*store, state, random, {random.Word(), 100}, false); });
     if (store->Snapshots().empty()) continue;
     // A view does not look for a key that is live twice, and Contents would object to one.
     attempt([&] {

@@ -29,7 +29,8 @@ void TestThreads(uint64_t seed) {
   };
   for (int i = 0; i < 2; ++i) {
     repeat([&](Random& own) {
-      Step(*store, state, own, range, !own.OneIn(4), [&] { history.push_back(state); });
+      Step(*store, state, own, {own.Word() % 8, range}, !own.OneIn(4),
+           [&] { history.push_back(state); });
     });
   }
   repeat([&](Random& own) {

@@ -110,15 +110,17 @@ State Contents(const Store& store, const Manifest& picture) {
   return state;
 }
 
-void Step(Store& store, State& state, Random& random, int64_t range, bool trains,
+void Step(Store& store, State& state, Random& random, Batch batch, bool trains,
           const std::function<void()>& then) {
-  std::deque<Feature> features(random.Below(5));
+  Random fixed(batch.seed);
+  std::deque<Feature> features(fixed.Below(5));
   std::vector<Request> requests;
   for (auto& [table, keys, given, lines] : features) {
-    table = random.Below(store.options().shapes.size());
-    keys = RandomKeys(random, random.Among({0, 1, 5, 20, 20, 90}), range);
+    table = fixed.Below(store.options().shapes.size());
+    keys = RandomKeys(fixed, fixed.Among({0, 1, 5, 20, 20, 90}), batch.range);
+    const bool padded = random.OneIn(4);
     for (size_t i = 0; i < keys.size(); ++i)
-      given.push_back(random.OneIn(16) ? random.Among({-1, kSpoilt, INT32_MIN}) : 0);
+      given.push_back(padded && random.OneIn(8) ? random.Among({-1, kSpoilt, INT32_MIN}) : 0);
     lines = given;
     requests.push_back({table, keys.data(), lines.data(), std::ssize(keys)});
   }

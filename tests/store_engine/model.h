@@ -29,6 +29,11 @@ struct State {
   bool operator==(const State&) const = default;
 };
 
+struct Batch {
+  uint64_t seed;
+  int64_t range;  // As in RandomKeys.
+};
+
 // Rows in memory.
 class Buffer {
  public:
@@ -54,9 +59,10 @@ inline State Contents(Store& store) { return Contents(store, store.Picture()); }
 
 // These check what the store gives against `state`, and change that only if the store returns.
 
-// A lookup or a step on random keys. Only the store's lock guards `state`, also in then().
+// A lookup or a step on random keys, which equal batches share. Only the store's lock guards
+// `state`, also in then().
 void Step(
-    Store& store, State& state, Random& random, int64_t range, bool trains,
+    Store& store, State& state, Random& random, Batch batch, bool trains,
     const std::function<void()>& then = [] {});
 void WriteKeys(Store& store, State& state, Random& random, int64_t table,
                const std::vector<uint64_t>& keys, bool with_rows);

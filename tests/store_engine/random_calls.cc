@@ -93,8 +93,7 @@ class Driver {
     const auto keys = [&] {
       return OwnedKeys(random_, options_.shapes[table], random_.Among({0, 3, 30, 150}), range_);
     };
-    if (choice < 30) return Step(*store_, state_, random_, range_, true);
-    if (choice < 38) return Step(*store_, state_, random_, 2 * range_, false);
+    if (choice < 38) return LookUpOrTrain();
     if (choice < 50) return WriteKeys(*store_, state_, random_, table, keys(), !random_.OneIn(5));
     if (choice < 54) return ReadKeys(*store_, state_, table, keys());
     if (choice < 58) return store_->Prefetch(table, keys());
@@ -108,6 +107,15 @@ class Driver {
     const int32_t step = random_.Below(50);
     store_->SetStep(step);
     state_.step = step;
+  }
+
+  // A step often has the keys of the last lookup, whose lines the store remembers.
+  void LookUpOrTrain() {
+    const Batch fresh{random_.Word(), range_};
+    const int64_t kind = random_.Below(5);
+    if (kind == 0) return Step(*store_, state_, random_, fresh, true);
+    if (kind > 2) Step(*store_, state_, random_, looked_up_ = fresh, false);
+    if (kind < 4) Step(*store_, state_, random_, looked_up_, true);
   }
 
   void Evict(int64_t table) {
@@ -288,6 +296,7 @@ class Driver {
   const Trouble trouble_;
   Options options_;
   const int64_t range_;
+  Batch looked_up_{0, 1};
   State state_;
   std::vector<State> commits_;  // The last acknowledged, then those that were cut short.
   std::map<std::string, std::vector<Saved>> snapshots_;
