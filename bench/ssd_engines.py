@@ -114,7 +114,7 @@ def compare(directory: str, rows: int, peers: Sequence[str] | None) -> dict[str,
         os.mkdir(own)
         with harness.worker() as worker:
             arguments = (_disk, own, rows) if name == "disk" else (_measure, name, own, rows)
-            results[name] = rates = worker.submit(*arguments).result()  # type: ignore[arg-type]
+            results[name] = rates = worker.submit(*arguments).result()
         shutil.rmtree(own)
         if isinstance(rates, str):
             print(f"{name:<10} {rates}")

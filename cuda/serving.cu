@@ -48,7 +48,7 @@ __global__ void FindRows(Scope scope, Batch batch, Table table, int32_t* rows) {
   const int64_t used = scope.BadOffsets() ? 0 : batch.offsets[batch.bags];
   ForEachItem(0, batch.capacity, [&](int64_t i) {
     const int64_t id = i < used ? batch.ids[i] : kPaddingId;
-    const int64_t row = table.Find(id);
+    const int64_t row = i < used ? table.Find(id) : Table::kOutside;
     rows[i] = static_cast<int32_t>(Max<int64_t>(row, -1));
     if (row == Table::kOutside && batch.Rejects(id)) scope.Report(MakeFault(FaultKind::kId, 0, i));
   });

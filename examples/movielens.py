@@ -26,6 +26,8 @@ class Ratings:
     items: np.ndarray  # [ratings]
     liked: np.ndarray  # [ratings], whether the rating is at least 4
     genres: np.ndarray  # [items, the most that one item has], padded with -1
+    user_ids: np.ndarray  # [users], the raw id of each
+    item_ids: np.ndarray  # [items]
 
 
 def generate(seed: int, users: int = 3000, items: int = 2000, count: int = 300_000) -> Ratings:
@@ -37,14 +39,16 @@ def generate(seed: int, users: int = 3000, items: int = 2000, count: int = 300_0
     tastes = rng.normal(size=(users, 3)) @ rng.normal(size=(3, 18))
     match = np.mean(tastes[user[:, None], genres[item]], axis=1, where=genres[item] >= 0)
     score = match + rng.normal(size=users)[user] + rng.normal(size=items)[item]
-    return Ratings(user, item, score + rng.logistic(size=count) > 0, genres)
+    liked = score + rng.logistic(size=count) > 0
+    raw = (rng.integers(2**64, size=size, dtype=np.uint64) for size in (users, items))
+    return Ratings(user, item, liked, genres, *raw)
 
 
 def read(path: Path) -> Ratings:
     """A ratings.csv, with genres from the movies.csv beside it if there is one."""
     table = _read_columns(path, ["userId", "movieId", "rating"])
     rating = _numbers(path, table["rating"], "a rating from 0 to 5", whole=False, most=5)
-    _, users = np.unique(_numbers(path, table["userId"], "a whole number"), return_inverse=True)
+    raw, users = np.unique(_numbers(path, table["userId"], "a whole number"), return_inverse=True)
     movies, items = np.unique(
         _numbers(path, table["movieId"], "a whole number"), return_inverse=True
     )
@@ -52,7 +56,7 @@ def read(path: Path) -> Ratings:
     if not beside:
         print(f"No movies.csv beside {path}: training without genres.")
     genres = _read_genres(beside[0], movies) if beside else np.full((len(movies), 1), -1)
-    return Ratings(users, items, rating >= 4, genres)
+    return Ratings(users, items, rating >= 4, genres, raw.astype(int), movies.astype(int))
 
 
 def _read_genres(path: Path, movies: np.ndarray) -> np.ndarray:

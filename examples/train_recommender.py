@@ -11,26 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import movielens
 import numpy as np
 import optax
-import pandas as pd
+import stored
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from recommender import BATCH, DENSE, DIM, SPARSE, auc, epochs_of, init_layers, loss_of, score
 from tqdm import tqdm
 
 import jax_tbe as tbe
 from jax_tbe import sharding
 
-DIM = 32  # Of each table. Column 0 is a bias.
-HIDDEN = 64
-BATCH = 512
 MOST_DEVICES = 64  # Each virtual device takes a thread.
-PENALTY = 0.04  # On the squared norm of the rows that an example reads.
-
-# A large eps keeps a film with one or two ratings from taking full-sized steps.
-SPARSE = tbe.optim.adagrad(learning_rate=0.2, eps=4 / BATCH)
-DENSE = optax.adam(learning_rate=1e-4)
 
 
 class Model(NamedTuple):
@@ -39,15 +31,10 @@ class Model(NamedTuple):
 
 
 def init_model(data: movielens.Ratings, seed: int) -> Model:
-    *keys, layer_key = jax.random.split(jax.random.key(seed), 4)
+    keys = jax.random.split(jax.random.key(seed), 4)[:3]
     rows = [max(int(ids.max()), 0) + 1 for ids in (data.users, data.items, data.genres)]
     tables = [0.02 * jax.random.normal(k, (n, DIM)) for k, n in zip(keys, rows, strict=True)]
-    layers = {
-        "hidden": jax.random.normal(layer_key, (3 * DIM, HIDDEN)) / math.sqrt(3 * DIM),
-        "output": jnp.zeros(HIDDEN),
-        "bias": jnp.zeros(()),
-    }
-    return Model(tables, layers)
+    return Model(tables, init_layers(seed))
 
 
 def shard(model: Model, data: movielens.Ratings, mesh: Mesh) -> Model:
@@ -64,20 +51,6 @@ def shard(model: Model, data: movielens.Ratings, mesh: Mesh) -> Model:
 def make_bags(data: movielens.Ratings, examples: np.ndarray) -> tbe.Bags:
     items = data.items[examples]
     return tbe.Bags.from_padded([data.users[examples], items, data.genres[items]])
-
-
-def score(layers: dict[str, jax.Array], pooled: jax.Array) -> jax.Array:
-    """Logits, from the lookup's [batch, 3 * DIM] output."""
-    user, item, genres = jnp.split(pooled, 3, axis=1)
-    film = item + genres
-    match = user[:, 0] + film[:, 0] + jnp.sum(user[:, 1:] * film[:, 1:], axis=1)
-    return match + jax.nn.relu(pooled @ layers["hidden"]) @ layers["output"] + layers["bias"]
-
-
-def loss_of(layers: dict[str, jax.Array], pooled: jax.Array, liked: jax.Array) -> jax.Array:
-    errors = optax.sigmoid_binary_cross_entropy(score(layers, pooled), liked)
-    factors = pooled.reshape(-1, 3, DIM)[:, :, 1:]
-    return jnp.mean(errors + PENALTY * jnp.sum(factors**2, axis=(1, 2)))
 
 
 # Donating the model and the state lets the tables be updated in place.
@@ -102,13 +75,11 @@ def train(
     model: Model, data: movielens.Ratings, examples: np.ndarray, epochs: int, seed: int
 ) -> Model:
     state = SPARSE.init(model.tables), DENSE.init(model.layers)
-    rng = np.random.default_rng([seed, 1])
     steps = math.ceil(len(examples) / BATCH)
     with tqdm(total=epochs * steps, unit="step", desc="training") as progress:
-        for _ in range(epochs):
+        for batches in epochs_of(examples, epochs, seed):
             losses = []
-            # The last batch is filled from the first, so that all have one shape.
-            for batch in np.resize(rng.permutation(examples), (steps, BATCH)):
+            for batch in batches:
                 liked = data.liked[batch].astype(np.float32)
                 model, state, loss = step(model, state, make_bags(data, batch), liked)
                 if isinstance(model.tables, sharding.ShardedTables):
@@ -121,19 +92,11 @@ def train(
     return model
 
 
-def auc(model: Model, data: movielens.Ratings, examples: np.ndarray) -> float:
-    """The chance that a liked film scores above one that is not."""
-    batches = np.array_split(examples, math.ceil(len(examples) / 65536))
-    scores = np.concatenate([predict(model, make_bags(data, batch)) for batch in batches])
-    liked = data.liked[examples]
-    ranks = pd.Series(scores).rank().to_numpy()
-    return float((ranks[liked].mean() - (liked.sum() + 1) / 2) / (~liked).sum())
-
-
 def quantize(tables: Any, format: Any) -> Any:
     if isinstance(tables, sharding.ShardedTables):
         return tables.quantize(format)
-    return [tbe.quantize(table, format) for table in tables]
+    # A table from a store keeps its map of keys.
+    return jax.tree.map(lambda x: tbe.quantize(x, format) if x.dtype == np.float32 else x, tables)
 
 
 def report(name: str, model: Model, result: float) -> None:
@@ -158,7 +121,12 @@ def main() -> None:
     parser.add_argument(
         "--devices", type=natural, default=1, help="shard over this many (virtual ones on a CPU)"
     )
+    parser.add_argument(
+        "--store", type=Path, metavar="DIR", help="keep tables of raw ids there, and resume from it"
+    )
     args = parser.parse_args()
+    if args.store and args.devices > 1:
+        parser.error("argument --store: not allowed with --devices")
     if not 1 <= args.devices <= MOST_DEVICES:
         parser.error(f"argument --devices: expected 1 to {MOST_DEVICES}, got {args.devices}")
     jax.config.update("jax_num_cpu_devices", args.devices)
@@ -177,15 +145,26 @@ def main() -> None:
             f"{data.liked[held_out].sum()} from 4 up among its {len(held_out)}"
         )
     print(f"{len(order):,} ratings, {data.users.max() + 1:,} users, {len(data.genres):,} films")
-    model = init_model(data, args.seed)
-    if args.devices > 1:
-        model = shard(model, data, Mesh(jax.devices()[: args.devices], "devices"))
-    model = train(model, data, examples, args.epochs, args.seed)
-    result = auc(model, data, held_out)
+    if args.store:
+        try:
+            layers, tables = stored.train(args.store, data, examples, args.epochs, args.seed)
+        except (OSError, stored.OtherRunError) as error:
+            sys.exit(f"error: {error}")
+        model, bags_of = Model(tables, layers), stored.make_bags
+    else:
+        model, bags_of = init_model(data, args.seed), make_bags
+        if args.devices > 1:
+            model = shard(model, data, Mesh(jax.devices()[: args.devices], "devices"))
+        model = train(model, data, examples, args.epochs, args.seed)
+
+    def held_out_auc(model: Model) -> float:
+        return auc(lambda batch: predict(model, bags_of(data, batch)), held_out, data.liked)
+
+    result = held_out_auc(model)
     if args.quantize:
         report("float32", model, result)
         model = model._replace(tables=quantize(model.tables, args.quantize))
-        result = auc(model, data, held_out)
+        result = held_out_auc(model)
         report(args.quantize, model, result)
     print(f"held-out AUC {result:.4f}")
 

@@ -1,6 +1,6 @@
 """Table-batched embeddings for JAX."""
 
-from jax_tbe import io, optim, ssd
+from jax_tbe import io, optim, sharding, ssd
 from jax_tbe._bags import Bags
 from jax_tbe._faults import BadValueError, check
 from jax_tbe._jagged import jagged_to_padded, padded_to_jagged, select_features
@@ -34,6 +34,7 @@ __all__ = [
     "reorder_batched_ad_indices",
     "reorder_batched_ad_lengths",
     "select_features",
+    "sharding",
     "sparse_vjp",
     "ssd",
     "update_rows",

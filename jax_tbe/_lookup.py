@@ -63,7 +63,8 @@ def lookup(
         affected bags and records the cause for `check`.
     """
     shapes, storages, arrays, plan = any_tables(tables)
-    reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature)
+    keyed = [storage.keyed for storage in storages]
+    reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature, keyed)
     dtype = _checks.float_dtype("out_dtype", out_dtype)
     operands = _manual.vary_alike([*bag_operands(bags), *arrays])
     op = _ops.Lookup(shapes, storages, as_computed(reading, operands), dtype, False, plan)

@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike
 from jax_tbe import _checks
 from jax_tbe._checks import MAX_COUNT, AnyArray, describe
 from jax_tbe._convert import as_integers, to_device
+from jax_tbe._keys import as_keys
 from jax_tbe._quantized import QuantizedTable
 
 MAX_IDS = 2**63 - 1
+ALL_KEYS = 2**64
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +29,8 @@ class PrunedTable:
       rows: the kept rows, as a float array or a `QuantizedTable`.
       index: int32. Either `[num_ids]`, each id's row or -1; or a hash map, `[2**k, 3]`, whose
         slots are (an id's low 32 bits, its high 32 bits, its row or -1 for an empty slot).
-      num_ids: ids from this one up are out of range.
+      num_ids: ids from this one up are out of range. With `2**64`, the table is read by bags of
+        store keys and by no others.
     """
 
     rows: jax.Array | QuantizedTable
@@ -48,12 +51,12 @@ class PrunedTable:
         Args:
           rows: a float array or a `QuantizedTable`.
           ids: distinct, from 0 to `num_ids - 1`.
-          num_ids: the size of the id space, up to `2**63 - 1`.
+          num_ids: the size of the id space, up to `2**63 - 1`; or `2**64` for store keys.
           index: the kind of map. An array takes 4 bytes for every possible id, and a hash map 24
             to 48 for every kept one. "auto" takes the smaller.
         """
         count = _row_count("rows", rows)
-        kept = _kept_ids(ids, _checks.integer("num_ids", num_ids, 0, MAX_IDS))
+        kept = _kept_ids(ids, _id_count(num_ids))
         if len(kept) != count:
             raise ValueError(f"ids: expected one for each of {count} rows, got {len(kept)}")
         if index not in ("auto", "array", "hash"):
@@ -71,6 +74,15 @@ class PrunedTable:
     def hashed(self) -> bool:
         return self.index.ndim == 2
 
+    def kept_ids(self) -> np.ndarray:
+        """The id of each of `rows`, as uint64."""
+        index = np.asarray(self.index)
+        places = index[:, 2] if self.hashed else index
+        used = np.flatnonzero(places >= 0)
+        ids = np.zeros(self.rows.shape[0], np.uint64)
+        ids[places[used]] = index[used, :2].copy().view(np.uint64)[:, 0] if self.hashed else used
+        return ids
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.num_ids, self.rows.shape[1]
@@ -81,7 +93,7 @@ class PrunedTable:
 
     def validate(self) -> None:
         """Raises unless `index` has one of its two shapes. The kernels check its values."""
-        _checks.integer("num_ids", self.num_ids, 0, MAX_IDS)
+        _id_count(self.num_ids)
         index = self.index
         if isinstance(index, jax.Array | np.ndarray) and index.dtype == np.int32:
             is_hash_map = index.shape[1:] == (3,) and len(index).bit_count() == 1
@@ -116,6 +128,11 @@ def prune(
     return PrunedTable.from_rows(rows, ids, count, index=index)
 
 
+def _id_count(num_ids: Any) -> int:
+    is_all = isinstance(num_ids, int) and num_ids == ALL_KEYS
+    return ALL_KEYS if is_all else _checks.integer("num_ids", num_ids, 0, MAX_IDS)
+
+
 def _row_count(name: str, table: Any) -> int:
     return (table.shape if isinstance(table, QuantizedTable) else _checks.table_shape(name, table))[
         0
@@ -123,7 +140,7 @@ def _row_count(name: str, table: Any) -> int:
 
 
 def _kept_ids(values: ArrayLike, num_ids: int, name: str = "ids") -> np.ndarray:
-    ids = np.asarray(as_integers(name, values))
+    ids = np.asarray((as_keys if num_ids == ALL_KEYS else as_integers)(name, values))
     if ids.ndim != 1:
         raise ValueError(f"{name}: expected a 1-D array, got {describe(ids)}")
     ordered = np.sort(ids)

@@ -61,11 +61,17 @@ def plan_reading(
     pooling: Pooling,
     skip_bad_ids: bool,
     per_feature: bool,
+    keyed: Sequence[bool] = (),
 ) -> Reading:
-    """Checks a lookup's arguments against each other."""
+    """Checks a lookup's arguments against each other. `keyed` says which tables take keys."""
+    if any(keyed) and not all(keyed):
+        raise TypeError(
+            f"tables: expected all or none to take store keys, got tables[{keyed.index(True)}] "
+            f"that does and tables[{keyed.index(False)}] that does not"
+        )
     if not isinstance(bags, Bags):
         raise TypeError(f"bags: expected a jax_tbe.Bags, got {_checks.describe(bags)}")
-    bags.validate()
+    bags.validate(keyed=any(keyed))
     if not isinstance(pooling, str) or pooling not in get_args(Pooling):
         raise ValueError(f"pooling: expected one of {get_args(Pooling)}, got {pooling!r}")
     if pooling == "max" and bags.weights is not None:

@@ -1,6 +1,7 @@
 """Making serving tables, reading them back, and refreshing their rows."""
 
 import dataclasses
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ from jax_tbe import _checks, _ops
 from jax_tbe._bags import Bags
 from jax_tbe._checks import AnyArray, describe
 from jax_tbe._convert import as_array
+from jax_tbe._keys import Keys, as_keys
 from jax_tbe._lookup import lookup
 from jax_tbe._pruned import PrunedTable
 from jax_tbe._quantized import FormatName, QuantizedTable, row_format
@@ -39,14 +41,19 @@ def quantize(table: AnyArray, format: FormatName, *, half_scales: bool = False) 
       BadValueError: in an eager call, for a row with a NaN or an infinity, or whose scale or bias
         overflows. Compiled code makes that row NaN and records it for `check`.
     """
-    rows, dim = _checks.table_shape("table", table)
-    layout = row_format(format)
+    _checks.table_shape("table", table)
+    return quantize_slices(table, format, half_scales)
+
+
+def quantize_slices(table: Any, format: FormatName, half_scales: bool) -> QuantizedTable:
+    """`quantize`, for anything that gives float rows when it is sliced."""
+    (rows, dim), layout = table.shape, row_format(format)
     if half_scales and format != "int8":
         raise ValueError(f"half_scales: expected False for {format}; it applies only to int8")
     step = max(_SLICE_ELEMENTS // dim, 1)
     data: AnyArray
     if isinstance(table, jax.Array) or rows <= step:
-        _, data = _encode(table, format, half_scales)
+        _, data = _encode(table if isinstance(table, jax.Array) else table[:], format, half_scales)
     else:
         data = np.empty((rows, layout.row_bytes(dim)), np.uint8)
         with jax.ensure_compile_time_eval():
@@ -71,7 +78,7 @@ def dequantize(table: QuantizedTable, dtype: DTypeLike = jnp.float32) -> jax.Arr
     return lookup([table], bags, pooling="none", out_dtype=_checks.float_dtype("dtype", dtype))
 
 
-def update_rows(table: Table, ids: ArrayLike, values: ArrayLike) -> Table:
+def update_rows(table: Table, ids: ArrayLike | Keys, values: ArrayLike) -> Table:
     """Replaces some rows of a float, quantized or pruned table, quantizing them if need be.
 
     This is in place under `jit` with `table` donated. The id -1, and ids that were pruned, are
@@ -80,16 +87,17 @@ def update_rows(table: Table, ids: ArrayLike, values: ArrayLike) -> Table:
 
     Args:
       table: the table.
-      ids: `[count]` integers.
+      ids: `[count]` integers, or keys for a table that takes those.
       values: `[count, dim]` floats.
     """
     shape, storage, (data, *index) = stored("table", table)
-    count = np.size(as_array("ids", ids))
-    bags = Bags(ids, np.array([0, count], np.int32), batch_size=1)
+    given = as_keys("ids", ids) if storage.keyed else as_array("ids", ids)
+    count = math.prod(given.shape)
+    bags = Bags(given, np.array([0, count], np.int32), batch_size=1)
     values = as_array("values", values)
     if _checks.table_shape("values", values) != (count, shape[1]):
         raise ValueError(f"values: expected shape [{count}, {shape[1]}], got {describe(values)}")
-    reading = plan_reading((shape,), bags, None, "none", False, False)
+    reading = plan_reading((shape,), bags, None, "none", False, False, [storage.keyed])
     status, rows = _ops.FindRows(shape, storage, reading)(bags.ids, bags.offsets, *index)
     spoilt = status[0] != 0
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax_tbe import _checks
 from jax_tbe._checks import AnyArray
-from jax_tbe._pruned import PrunedTable
+from jax_tbe._pruned import ALL_KEYS, PrunedTable
 from jax_tbe._quantized import FORMATS, QuantizedTable
 
 AnyTable: TypeAlias = AnyArray | QuantizedTable | PrunedTable
@@ -15,8 +15,12 @@ class Storage(NamedTuple):
     """The static facts that a table's arrays do not show."""
 
     format: int = 0  # A RowFormat's number, or 0 for floats.
-    index_kind: int = 0  # None, an array or a hash map.
-    num_ids: int = 0  # If there is an index.
+    index_kind: int = 0  # None, an array, a hash map, or a hash map of store keys.
+    num_ids: int = 0  # If there is an index of ids.
+
+    @property
+    def keyed(self) -> bool:
+        return self.index_kind == 3
 
 
 class Stored(NamedTuple):
@@ -29,7 +33,8 @@ def stored(name: str, table: Any) -> Stored:
     if isinstance(table, PrunedTable) and not isinstance(table.rows, PrunedTable):
         table.validate()
         shape, storage, arrays = stored(f"{name}.rows", table.rows)
-        storage = Storage(storage.format, 1 + table.hashed, table.num_ids)
+        index = (3, 0) if table.num_ids == ALL_KEYS else (1 + table.hashed, table.num_ids)
+        storage = Storage(storage.format, *index)
         return Stored(shape, storage, (*arrays, table.index))
     if isinstance(table, QuantizedTable):
         table.validate()

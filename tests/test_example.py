@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -76,8 +79,16 @@ def final_auc(*arguments):
 
 
 @pytest.mark.subprocess
-def test_it_learns_generated_data():
-    assert final_auc() > 0.82
+def test_it_learns_generated_data_in_memory_and_in_a_store_after_a_kill(tmp_path):
+    command = [sys.executable, "examples/train_recommender.py", "--store", tmp_path]
+    with subprocess.Popen(command, cwd=cases.ROOT, stderr=subprocess.DEVNULL) as child:
+        while child.poll() is None and not (tmp_path / f"dense-{2 * 528}.npz").exists():
+            time.sleep(0.005)
+        child.kill()
+    output = cases.run_python(*command[1:]).stdout
+    assert "resuming at step" in output
+    in_memory = final_auc()
+    assert in_memory > 0.82 and abs(float(output.split()[-1]) - in_memory) <= 0.002
 
 
 @pytest.mark.subprocess

@@ -299,7 +299,8 @@ with tbe.ssd.Store(sys.argv[1], [table], optimizer=tbe.optim.sgd(1.0)) as store:
             ones = jax.device_put(np.ones((2, 2), np.float32), jax.P("x"))
             print(np.asarray(jax.jit(step)(bags, ones)).ravel().tolist(), store.step)
     try:
-        jax.jit(jax.shard_map(step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))(bags, np.ones((2, 2)))
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+        jax.jit(mapped)(bags, np.ones((2, 2)))
     except NotImplementedError as error:
         print(str(error)[:41])
 """
@@ -313,3 +314,33 @@ def test_one_core_and_several_devices_take_each_step_once(tmp_path):
         f"{[-50.0] * 4} 52",
         "a Store cannot be called inside shard_map",
     ]
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_an_exported_table_serves_keys_and_is_refreshed(format, tmp_path):
+    def served(store, keys):
+        rows = store.read(keys)
+        exact = (
+            rows.weights if format is None else tbe.dequantize(tbe.quantize(rows.weights, format))
+        )
+        return np.where(rows.found[:, None], exact, 0)
+
+    keys = np.concatenate([ODD_KEYS, stores.random_keys(0, 50)])
+    with tbe.ssd.Store(tmp_path / "store", [tbe.ssd.Table(8)], optimizer=SGD) as store:
+        stores.train(store, keys[30:40])
+        stores.train(store, keys[:30])
+        store.snapshot("served")
+        tbe.io.save(tmp_path / "served", [store.view()[0].to_table(format)])
+        (table,) = tbe.io.load(tmp_path / "served")
+        cases.assert_close(jax.jit(tbe.lookup)([table], one_hot(keys)), served(store, keys))
+        store.evict(max_age=1)
+        stores.train(store, [*keys[:3], *keys[45:50]], 0.5)
+        table = store.changes_since("served")[0].refresh(table)
+        cases.assert_close(tbe.lookup([table], one_hot(keys)), served(store, keys))
+    table = tbe.update_rows(table, ODD_KEYS[1:2], np.ones((1, 8), np.float32))
+    pair = tbe.Bags(tbe.ssd.keys([-1, 12345]), [0, 2], batch_size=1)
+    assert (tbe.lookup([table], pair, pooling="mean") == 0.5).all()
+    with pytest.raises(TypeError, match="expected 64-bit keys"):
+        tbe.lookup([table], tbe.Bags([5], [0, 1], batch_size=1))
+    with pytest.raises(TypeError, match="all or none to take store keys"):
+        tbe.lookup([table, np.ones((1, 8), np.float32)], pair, feature_tables=[0])

@@ -5,6 +5,7 @@ Each takes rows in the form that suits it, and syncs only when told to.
 
 import abc
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -125,7 +126,8 @@ class _Lmdb(Engine):
 
     def get(self, keys: np.ndarray) -> list[np.ndarray]:
         with self._environment.begin(self._db) as transaction:
-            return _rows(list(map(transaction.get, _strings(keys))))
+            get: Any = transaction.get
+            return _rows(list(map(get, _strings(keys))))
 
     def sync(self) -> None:
         self._environment.sync(True)

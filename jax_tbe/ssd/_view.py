@@ -4,9 +4,14 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_tbe._checks import describe
+from jax_tbe._pruned import ALL_KEYS, PrunedTable
+from jax_tbe._quantized import FormatName, QuantizedTable
+from jax_tbe._serving import quantize_slices
 from jax_tbe.ssd._engine import as_parts
 from jax_tbe.ssd._table import Layout
 
@@ -112,6 +117,33 @@ class View:
     def last_step(self) -> np.ndarray:
         """What `Store.step` was just after each row was last trained or written."""
         return self._native.steps()
+
+    def to_table(self, format: FormatName | None = None) -> PrunedTable:
+        """The rows in memory, with a map from their keys, for `jax_tbe.lookup` and `jax_tbe.io`.
+
+        Any other key adds nothing to its bag, and is counted in a mean.
+
+        Args:
+          format: quantizes the rows, a slice at a time. By default they keep their dtype.
+        """
+        rows = self.weights[:] if format is None else quantize_slices(self.weights, format, False)
+        return PrunedTable.from_rows(rows, self.ids, ALL_KEYS)
+
+    def refresh(self, table: PrunedTable) -> PrunedTable:
+        """A copy of a table from `to_table`, with these rows in it and without the deleted ones."""
+        dim = self._layout.table.dim
+        if not isinstance(table, PrunedTable) or table.shape != (ALL_KEYS, dim):
+            raise TypeError(
+                f"table: expected one of dim {dim} from to_table, got {describe(table)}"
+            )
+        old, ids = table.rows, table.kept_ids()
+        kept = ~np.isin(ids, np.concatenate([self.ids, self.deleted]))
+        if isinstance(old, QuantizedTable):
+            new: Any = quantize_slices(self.weights, old.format, old.half_scales)
+        else:
+            new = self.weights[:].astype(old.dtype)
+        rows = jax.tree.map(lambda a, b: jnp.asarray(np.vstack([np.asarray(a)[kept], b])), old, new)
+        return PrunedTable.from_rows(rows, np.concatenate([ids[kept], self.ids]), ALL_KEYS)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -14,6 +14,7 @@ Format FormatOf(const Buffer& buffer) {
 }
 
 Indices IndicesOf(const Buffer& buffer, int64_t length) {
+  if (buffer.dtype == Dtype::kUint32) return {buffer.ExpectKeys(length), true};
   const bool wide = buffer.dtype == Dtype::kInt64;
   return {buffer.Expect(wide ? Dtype::kInt64 : Dtype::kInt32, {length}), wide};
 }
@@ -45,11 +46,11 @@ void AttachQuantized(Table& table, Format format, const Buffer& buffer) {
 
 IdMap ReadMap(Frame& frame) {
   IdMap map{};
-  map.kind = static_cast<IdMap::Kind>(frame.Integer("index", 0, 2));
+  map.kind = static_cast<IdMap::Kind>(frame.Integer("index", 0, 3));
   map.ids = frame.Integer("num_ids", 0, map.kind == IdMap::Kind::kNone ? 0 : INT64_MAX);
   if (map.kind == IdMap::Kind::kArray) {
     map.words = static_cast<int32_t*>(frame.Operand("index").Expect(Dtype::kInt32, {map.ids}));
-  } else if (map.kind == IdMap::Kind::kHash) {
+  } else if (map.kind != IdMap::Kind::kNone) {
     const Buffer index = frame.Operand("index");
     const int64_t slots = index.size() / 3;
     Require(std::has_single_bit(static_cast<uint64_t>(slots)) && slots <= int64_t{1} << 31,
@@ -127,7 +128,7 @@ Call::Call(Frame& frame, Values values) : Call(frame) {
       all_bags += feature.bags;
     }
     const Buffer ids = frame.Operand("ids");
-    batch.capacity = ids.size();
+    batch.capacity = ids.shape.empty() ? 0 : ids.shape[0];
     all_ids += batch.capacity;
     Require(all_ids <= kMaxCount, "ids: expected at most ", kMaxCount, ", got ", all_ids);
     batch.ids = IndicesOf(ids, batch.capacity);

@@ -91,6 +91,7 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout, const Move& move) {
     fault.value = batch.ids[fault.place];
     const Table& table = layout.tables[fault.table];
     fault.limit = table.pruned() ? table.map.ids : table.rows;
+    if (table.map.kind == IdMap::Kind::kKeys) fault.limit = -1;
   }
   return fault;
 }

@@ -55,7 +55,7 @@ std::string Describe(const Fault& f) {
             "id ", f.value, " at position 0 marks the result of an earlier error: a reordering of ",
             "inconsistent offsets, or a SparseGrad that overflowed or held bad ids when compacted");
       }
-      if (f.value >= 0 && f.value < f.limit) {
+      if (f.limit < 0 || (f.value >= 0 && f.value < f.limit)) {
         return Text("tables[", f.table, "].index: expected -1 or a kept row for id ", f.value,
                     ", got a row out of range");
       }

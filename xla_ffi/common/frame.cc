@@ -38,6 +38,12 @@ void* Buffer::Expect(Dtype expected, std::initializer_list<int64_t> expected_sha
   return data;
 }
 
+const uint64_t* Buffer::ExpectKeys(int64_t count) const {
+  Require(reinterpret_cast<uintptr_t>(data) % sizeof(uint64_t) == 0, name,
+          ": expected an address that is a multiple of 8");
+  return static_cast<const uint64_t*>(Expect(Dtype::kUint32, {count, 2}));
+}
+
 Frame::Frame(std::vector<Buffer> operands, std::vector<Buffer> results,
              std::span<const int64_t> spec)
     : operands_(std::move(operands)), results_(std::move(results)), spec_(spec) {}

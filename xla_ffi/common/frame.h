@@ -22,6 +22,8 @@ struct Buffer {
   int64_t size() const;
   // The buffer's memory, once it is seen to have this dtype and shape.
   void* Expect(Dtype expected, std::initializer_list<int64_t> expected_shape) const;
+  // Likewise for 64-bit keys, which travel as pairs of words.
+  const uint64_t* ExpectKeys(int64_t count) const;
 };
 
 // Every target takes a list of buffers, returns another, and has one attribute, `spec`: the

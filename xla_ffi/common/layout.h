@@ -18,7 +18,8 @@ inline constexpr int64_t kPaddingId = -1;
 
 // A pruned table's map from ids to kept rows.
 struct IdMap {
-  enum class Kind : int32_t { kNone, kArray, kHash };
+  // kKeys is a hash map that takes every 64-bit value.
+  enum class Kind : int32_t { kNone, kArray, kHash, kKeys };
   Kind kind;
   uint32_t slot_mask;    // Of a hash map, whose size is a power of 2.
   int64_t ids;           // The size of the id space.
@@ -51,7 +52,7 @@ struct Table {
   TBE_INLINE bool pruned() const { return map.kind != IdMap::Kind::kNone; }
   TBE_INLINE int64_t Find(int64_t id) const {
     if (!pruned()) return Holds(id) ? id : kOutside;
-    if (id < 0 || id >= map.ids) return kOutside;
+    if (map.kind != IdMap::Kind::kKeys && (id < 0 || id >= map.ids)) return kOutside;
     const int64_t row = map[id];
     return Holds(row) || row == kRemoved ? row : kOutside;
   }

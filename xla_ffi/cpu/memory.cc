@@ -1,10 +1,11 @@
 #include "xla_ffi/cpu/memory.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
+
+#include "xla_ffi/common/huge_pages.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -32,11 +33,7 @@ enum class Advice { kHugePages = 14, kPopulate = 23, kCollapse = 25 };
 void Advise([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes,
             [[maybe_unused]] Advice advice) {
 #if defined(__linux__)
-  static const bool huge_pages = [] {
-    const char* setting = std::getenv("JAX_TBE_HUGE_PAGES");
-    return !setting || std::strcmp(setting, "0") != 0;
-  }();
-  if (advice != Advice::kPopulate && !huge_pages) return;
+  if (advice != Advice::kPopulate && !HugePagesAllowed()) return;
   const uintptr_t page = advice == Advice::kPopulate ? getpagesize() : kHugePage;
   const auto address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;

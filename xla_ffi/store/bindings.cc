@@ -193,6 +193,7 @@ void DefineStore(nb::module_& m) {
 }  // namespace
 
 void DefineModule(nb::module_ m) {
+  nb::set_leak_warnings(false);  // JAX's caches may hold a closed store until the process ends.
   nb::register_exception_translator(Translate);
   m.attr("MOST_SEEN") = kMostSeen;
   m.attr("PARTS") = kParts;

@@ -30,10 +30,7 @@ class Keyed {
   Keyed(Call& call, Frame& frame) : call_(call) {
     for (const Batch& batch : call.batches) {
       Require(!batch.ids.wide, "ids: expected int32");
-      const void* const keys = frame.Operand("keys").Expect(Dtype::kUint32, {batch.capacity, 2});
-      Require(reinterpret_cast<uintptr_t>(keys) % sizeof(uint64_t) == 0,
-              "keys: expected an address that is a multiple of 8");
-      keys_.push_back(static_cast<const uint64_t*>(keys));
+      keys_.push_back(frame.Operand("keys").ExpectKeys(batch.capacity));
     }
   }
 
