@@ -92,13 +92,6 @@ def test_it_learns_generated_data_in_memory_and_in_a_store_after_a_kill(tmp_path
 
 
 @pytest.mark.subprocess
-def test_devices_do_not_change_the_auc():
-    alone = final_auc("--epochs=1")
-    assert alone > 0.6
-    assert abs(final_auc("--epochs=1", "--devices=4") - alone) <= 0.002
-
-
-@pytest.mark.subprocess
 def test_it_reports_sizes_and_auc_before_and_after_quantizing():
     output = cases.run_python(
         "examples/train_recommender.py", "--epochs=1", "--quantize=int4"
@@ -114,12 +107,14 @@ def test_it_reports_sizes_and_auc_before_and_after_quantizing():
 
 
 @pytest.mark.subprocess
-def test_it_learns_from_a_file(tmp_path):
+def test_it_learns_from_a_file_on_one_device_or_more(tmp_path):
     data = movielens.generate(0, users=60, items=50, count=8000)
     rows = np.stack([data.users + 1, data.items * 7, np.where(data.liked, 4, 3)], axis=1)
     path = tmp_path / "ratings.csv"
     np.savetxt(path, rows, "%d", ",", header="userId,movieId,rating", comments="")
-    assert final_auc("--ratings", path, "--epochs", 40) > 0.75
+    alone = final_auc("--ratings", path, "--epochs", 40)
+    assert alone > 0.75
+    assert abs(final_auc("--ratings", path, "--epochs", 40, "--devices", 2) - alone) <= 0.002
 
 
 @pytest.mark.subprocess
