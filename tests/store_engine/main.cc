@@ -44,6 +44,7 @@ int main(int count, char** arguments) {
       tests.at(arguments[i])(seed);
     }
     std::printf("%s: ok\n", arguments[i]);
+    std::fflush(stdout);
   }
   for (const auto& [event, times] : tally) std::printf("%8ld %s\n", times, event.c_str());
 }

@@ -126,9 +126,11 @@ class Driver {
   }
 
   void Committing(const std::function<void()>& call) {
+    const bool was_broken = Broken();
     try {
       Scarce(call);
     } catch (const Error&) {
+      if (was_broken) throw;
       if (!store_->HasUncommitted()) {
         commits_ = {state_};
       } else if (Broken()) {
