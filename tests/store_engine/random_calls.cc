@@ -77,6 +77,8 @@ class Driver {
       case 12:
       case 13:
         return {.no_memory_at = 1 + random_.Below(random_.Among({10, 50, 250}))};
+      case 14:
+        return {.stop_at = 1, .counted = kRenamed, .goes_on = true};
       default:
         return {};
     }
