@@ -24,7 +24,8 @@ class Merged:
             jnp.broadcast_to(x, (lanes, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in pairs
         )
-        capacity = _checks.integer("ids under vmap", ids.size, 0, _checks.MAX_COUNT)
+        shape = ids.shape[:2]  # Keys have one more axis.
+        capacity = _checks.integer("ids under vmap", shape[0] * shape[1], 0, _checks.MAX_COUNT)
         sizes = np.array(reading.batch_sizes)
         self.reading = dataclasses.replace(
             reading, capacity=capacity, batch_sizes=tuple((sizes * lanes).tolist())
@@ -41,15 +42,17 @@ class Merged:
         bounds = offsets[:, first_bags]
         starts = merged_offsets[lanes * first_bags[:-1] + np.arange(lanes)[:, None] * sizes]
         shifts = jnp.pad(starts - bounds[:, :-1], ((0, 0), (0, 1)))
-        positions = jnp.broadcast_to(jnp.arange(reading.capacity, dtype=offsets.dtype), ids.shape)
+        positions = jnp.broadcast_to(jnp.arange(reading.capacity, dtype=offsets.dtype), shape)
         runs = jax.vmap(lambda b, p: jnp.searchsorted(b, p, side="right"))(bounds[:, 1:], positions)
         moved = positions + jnp.take_along_axis(shifts, runs, axis=1)
         self._places = jnp.where(runs < len(sizes), moved, capacity)
 
         def move(values: jax.Array, fill: int) -> jax.Array:
-            return jnp.full(capacity, fill, values.dtype).at[self._places].set(values, mode="drop")
+            empty = jnp.full((capacity, *values.shape[2:]), fill, values.dtype)
+            return empty.at[self._places].set(values, mode="drop")
 
-        self.operands = [move(ids, PADDING_ID), merged_offsets, *(move(w, 0) for w in weights)]
+        ids = move(ids, PADDING_ID if ids.ndim == 2 else 0)
+        self.operands = [ids, merged_offsets, *(move(w, 0) for w in weights)]
 
     def split(self, shapes: Shapes, result: jax.Array) -> jax.Array:
         """Reorders a result of the merged lookup so that its elements go lane by lane."""

@@ -20,11 +20,11 @@ def global_bags(bags: Bags, mesh: Mesh) -> Bags:
 
     Examples come process by process, in the order of the mesh. So a lookup leaves each process's
     part of its output on that process's devices. Every process must call this, with the same
-    batch size and the same `capacity`.
+    batch size and the same `capacity`. The bags may hold row numbers, or a store's keys.
     """
     if not isinstance(bags, Bags):
         raise TypeError(f"bags: expected a jax_tbe.Bags, got {describe(bags)}")
-    bags.validate()
+    bags.validate(keyed=bags.keyed)
     owners = [device.process_index for device in mesh.devices.flat]
     runs = [len(list(run)) for _, run in itertools.groupby(owners)]
     if len(runs) == 1:
@@ -36,7 +36,8 @@ def global_bags(bags: Bags, mesh: Mesh) -> Bags:
         )
     sharding, parts = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), []
     for array in map(np.asarray, bag_operands(bags)):
-        padded = np.pad(array, (0, max(share(len(array), runs[0]), 1) * runs[0] - len(array)))
+        room = max(share(len(array), runs[0]), 1) * runs[0] - len(array)
+        padded = np.pad(array, [(0, room), (0, 0)][: array.ndim])
         parts.append(jax.make_array_from_process_local_data(sharding, padded))
     return _joined(mesh, len(runs), bags.batch_sizes, len(bags.ids), parts)
 
@@ -44,9 +45,10 @@ def global_bags(bags: Bags, mesh: Mesh) -> Bags:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _joined(mesh: Mesh, processes: int, sizes: tuple[int, ...], capacity: int, parts: Any) -> Bags:
     def on_device(parts: list[jax.Array]) -> Bags:
+        wholes = (jax.lax.all_gather(part, mesh.axis_names, tiled=True) for part in parts)
         lanes = [
-            jax.lax.all_gather(part, mesh.axis_names, tiled=True).reshape(processes, -1)[:, :length]
-            for part, length in zip(parts, (capacity, sum(sizes) + 1, capacity), strict=False)
+            whole.reshape(processes, -1, *whole.shape[1:])[:, :length]
+            for whole, length in zip(wholes, (capacity, sum(sizes) + 1, capacity), strict=False)
         ]
         reading = Reading((0,) * len(sizes), sizes, capacity, "sum", len(parts) > 2, False, False)
         merged = Merged(reading, lanes, [0] * len(lanes))

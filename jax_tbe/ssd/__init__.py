@@ -3,6 +3,7 @@
 from jax_tbe._keys import Keys, keys
 from jax_tbe.ssd._engine import StoreError
 from jax_tbe.ssd._grad import StoreGrad
+from jax_tbe.ssd._sharded import ShardedStore
 from jax_tbe.ssd._store import Rows, Stats, Store
 from jax_tbe.ssd._table import Table
 from jax_tbe.ssd._view import LazyRows, View
@@ -11,6 +12,7 @@ __all__ = [
     "Keys",
     "LazyRows",
     "Rows",
+    "ShardedStore",
     "Stats",
     "Store",
     "StoreError",

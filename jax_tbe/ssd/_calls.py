@@ -7,7 +7,8 @@ that its key counts (0 and up) or does not.
 import dataclasses
 import enum
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,10 @@ from jax_tbe.ssd._engine import StoreError
 
 _REPORT = np.dtype([("failure", "<i4"), ("errno", "<i4"), ("message", "S1016")])
 _REPORT_AVAL = Aval((_REPORT.itemsize // 4,), np.dtype(np.int32))
+NOT_IN_SHARD_MAP = (
+    "a Store cannot be called inside shard_map, where every device would take its own step. Call "
+    "it outside"
+)
 
 
 class Kind(enum.IntEnum):
@@ -46,6 +51,24 @@ class Call:
     def __call__(self, *operands: Any) -> list[jax.Array]:
         return _primitive.bind(*operands, call=self, record=True)[:-1]
 
+    def of(self, kind: Kind, op: Op) -> Self:
+        """Another call to the same store."""
+        return dataclasses.replace(self, kind=kind, op=op)
+
+    def program(self, devices: int, record: bool) -> Callable[..., list[jax.Array]] | None:
+        """What stands for this call in a program for that many devices, if not the plain call."""
+        spread = functools.partial(_on_one_device, call=self, record=record, devices=devices)
+        return spread if devices > 1 else None
+
+    def here(self, wanted: jax.Array, record: bool, *operands: Any) -> list[jax.Array]:
+        """Under `shard_map`: the results and the report where it is `wanted`, and else zeros."""
+        own = Call(self.kind, self.store, self.op, sharded=True)
+        return jax.lax.cond(
+            wanted,
+            lambda: _primitive.bind(*operands, call=own, record=record),
+            lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in own.results()],
+        )
+
     def results(self) -> list[Aval]:
         if self.op is None:
             return [Aval((), np.dtype(np.int32)), _REPORT_AVAL]
@@ -55,6 +78,11 @@ class Call:
         elif isinstance(self.op, _ops.Norm):
             extra = [Aval((sum(r.capacity for r in self.op.readings),), np.dtype(np.int32))]
         return [STATUS, *self.op.results(), *extra, _REPORT_AVAL]
+
+
+def store_failure(message: str) -> np.ndarray:
+    """The report of a call that failed with a `StoreError`."""
+    return np.array([(2, 0, message.encode())], _REPORT).view(np.int32)
 
 
 @functools.cache
@@ -83,17 +111,12 @@ def _eager(*operands: Any, call: Call, record: bool) -> list[jax.Array]:
 
 def _on_one_device(*operands: Any, call: Call, record: bool, devices: int) -> list[jax.Array]:
     """In a program for several devices, the first makes the call and gives all the results."""
-    own = dataclasses.replace(call, sharded=True)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
 
     def body(*operands: Any) -> list[jax.Array]:
-        results = jax.lax.cond(
-            jax.lax.axis_index(mesh.axis_names) == 0,
-            lambda: _primitive.bind(*operands, call=own, record=record),
-            lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in call.results()],
-        )
+        results = call.here(jax.lax.axis_index(mesh.axis_names) == 0, record, *operands)
         return jax.lax.psum(results, mesh.axis_names)
 
     with jax.sharding.use_abstract_mesh(mesh):
@@ -107,15 +130,10 @@ def _lower(context: Any, *operands: Any, call: Call, record: bool) -> Any:
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         if axes.mesh.size > 1 and not call.sharded:
-            raise NotImplementedError(
-                "a Store cannot be called inside shard_map, where every device would take its own "
-                "step. Call it outside"
-            )
-    elif axes.num_devices > 1:
+            raise NotImplementedError(NOT_IN_SHARD_MAP)
+    elif program := call.program(axes.num_devices, record):
         plain = context.replace(avals_in=[Aval(a.shape, a.dtype) for a in context.avals_in])
-        results = mlir.lower_fun(_on_one_device)(
-            plain, *operands, call=call, record=record, devices=axes.num_devices
-        )
+        results = mlir.lower_fun(program)(plain, *operands)
         context.set_tokens_out(plain.tokens_out)
         return results
     token = context.tokens_in.get(_ordered())
@@ -160,7 +178,7 @@ def weight_grad(
     """The gradient of the per-id weights of a lookup that gave `version`."""
     assert isinstance(lookup.op, _ops.Lookup)
     op = _ops.WeightGrad(lookup.op.shapes, lookup.op.reading)
-    call = dataclasses.replace(lookup, kind=Kind.WEIGHT_GRAD, op=op)
+    call = lookup.of(Kind.WEIGHT_GRAD, op)
     return call(*term_operands(op.shapes, [term]), *tables, keys, version)[1]
 
 

@@ -25,17 +25,17 @@ class StoreGrad(SparseGrad):
     It comes from the pullback of `Store.sparse_vjp`, and goes to `Store.apply`.
     """
 
-    store: int = dataclasses.field(metadata={"static": True})
+    store: Call = dataclasses.field(metadata={"static": True})  # From which its calls are made.
     keys: tuple[jax.Array, ...]  # One array for each term, beside its ids.
 
     @classmethod
-    def of(cls, grad: SparseGrad, store: int, keys: Sequence[jax.Array]) -> StoreGrad:
+    def of(cls, grad: SparseGrad, store: Call, keys: Sequence[jax.Array]) -> StoreGrad:
         shapes = _with_rows(grad.shapes, 0)
         return cls(shapes, grad.capacity, grad.guard, grad.terms, store, tuple(keys))
 
     def _numbered(self) -> SparseGrad:
         """The same gradient of array tables, where a key's row is its first place in `keys`."""
-        call = Call(Kind.NUMBER, self.store, _ops.Norm(self.shapes, self.readings))
+        call = self.store.of(Kind.NUMBER, _ops.Norm(self.shapes, self.readings))
         ids = jax.lax.split(call(*self.operands(), *self.keys)[-1], [len(k) for k in self.keys])
         terms = [dataclasses.replace(t, ids=own) for t, own in zip(self.terms, ids, strict=True)]
         return SparseGrad.of_terms(_with_rows(self.shapes, _checks.MAX_COUNT), terms)

@@ -68,14 +68,14 @@ class ModelCalls:
         status, output, *winners, version = call(*arrays, *self._stand_ins(), bags.ids)
         inner = _Pullback(call.op, arrays, winners[0] if winners else None, status, None)
         tables = self._stand_ins() if weights_grad else None
-        pullback = _StorePullback(call, inner, bags.ids, version, tables)
+        pullback = _StorePullback(self._step_call, inner, bags.ids, version, tables)
         return reading.unflatten(self._shapes, output), pullback
 
     def zero_grad(self, capacity: int | Sequence[int]) -> StoreGrad:
         """`SparseGrad.zeros` for this store: room for `capacity` distinct keys of each table."""
         grad = SparseGrad.zeros(self._stand_ins(), 1)
         keys = jnp.zeros((len(self._layouts), 2), jnp.uint32)
-        return StoreGrad.of(grad, self._number, [keys]).compact(capacity)
+        return StoreGrad.of(grad, self._step_call, [keys]).compact(capacity)
 
     def apply(self, grad: StoreGrad) -> None:
         """Takes one optimizer step, and makes rows for new keys.
@@ -84,7 +84,7 @@ class ModelCalls:
         nothing. Bad values are treated as in `Optimizer.apply`. If the disk fails, no part of
         the step is taken.
         """
-        if not isinstance(grad, StoreGrad) or grad.store != self._number:
+        if not isinstance(grad, StoreGrad) or grad.store != self._step_call:
             raise TypeError(
                 f"grad: expected the result of this store's pullback, got {describe(grad)}"
             )
@@ -92,7 +92,7 @@ class ModelCalls:
             raise ValueError("optimizer: expected one, to train this store, got None")
         rules = self.optimizer.rule_of_each(len(self._layouts))
         scheduled = any(callable(x) for rule in rules if rule for x in rule.settings.values())
-        count: Any = Call(Kind.STEP, self._number)()[0] if scheduled else np.zeros((), np.int32)
+        count: Any = self._step_call()[0] if scheduled else np.zeros((), np.int32)
         slots: Any = tuple(
             {
                 name: np.zeros(*array)
@@ -101,7 +101,12 @@ class ModelCalls:
             for layout in self._layouts
         )
         op, operands = self.optimizer.update_call(grad, State(count, slots), self._stand_ins())
-        Call(Kind.UPDATE, self._number, op)(*operands, *grad.keys)
+        self._step_call.of(Kind.UPDATE, op)(*operands, *grad.keys)
+
+    @property
+    def _step_call(self) -> Call:
+        """The call that has no operands. It names the store, and the others are made from it."""
+        return Call(Kind.STEP, self._number)
 
     @property
     def _shapes(self) -> tuple[tuple[int, int], ...]:
@@ -121,13 +126,13 @@ class ModelCalls:
     def _lookup_call(self, reading: Reading, out_dtype: DTypeLike, winners: bool) -> Call:
         dtype = _checks.float_dtype("out_dtype", out_dtype)
         op = _ops.Lookup(self._shapes, (Storage(),) * len(self._layouts), reading, dtype, winners)
-        return Call(Kind.LOOKUP, self._number, op)
+        return self._step_call.of(Kind.LOOKUP, op)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _StorePullback:
-    lookup: Call = dataclasses.field(metadata={"static": True})
+    store: Call = dataclasses.field(metadata={"static": True})
     inner: _Pullback
     keys: jax.Array
     version: jax.Array
@@ -136,8 +141,9 @@ class _StorePullback:
     def __call__(self, cotangent: Any) -> StoreGrad | tuple[StoreGrad, jax.Array]:
         plain = self.inner(cotangent)
         assert isinstance(plain, SparseGrad)
-        grad = StoreGrad.of(plain, self.lookup.store, [self.keys])
+        grad = StoreGrad.of(plain, self.store, [self.keys])
         if self.tables is None:
             return grad
         (term,) = grad.terms
-        return grad, _calls.weight_grad(self.lookup, term, self.tables, self.keys, self.version)
+        lookup = self.store.of(Kind.LOOKUP, self.inner.op)
+        return grad, _calls.weight_grad(lookup, term, self.tables, self.keys, self.version)
