@@ -31,6 +31,8 @@ def _draw(page: str) -> None:
     tables: dict[str, str] = {}
     for command, table in _BLOCK.findall(page):
         tables.setdefault(command.split()[1].removeprefix("bench."), table)
+    if not all(tables[name] for name in _CHARTED):
+        return
     groups = {title: ratios_to_the_fastest(tables[name]) for name, title in _CHARTED.items()}
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jax_tbe"})
     figure = matplotlib.figure.Figure((7, 6), layout="constrained")

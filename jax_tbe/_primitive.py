@@ -112,7 +112,11 @@ def _eager(*operands: Any, op: Op, record: bool) -> list[jax.Array]:
 
 
 def lower(context: Any, *operands: Any, op: Op, record: bool) -> Any:
-    rule = jax.ffi.ffi_lowering(op.primitive.name, operand_output_aliases=op.aliases(len(operands)))
+    aliases = op.aliases(len(operands))
+    # XLA's fusion pass takes time cubic in a call's aliases, unless the call has side effects.
+    rule = jax.ffi.ffi_lowering(
+        op.primitive.name, operand_output_aliases=aliases, has_side_effect=len(aliases) > 64
+    )
     return rule(context, *operands, spec=np.array([record, *op.spec()], np.int64))
 
 

@@ -80,3 +80,14 @@ class MemoryTest(parameterized.TestCase):
         cases.assert_same_bits(tbe.lookup([tbe.quantize(tables[0], "int8")], probe), expected)
         grads = jax.jit(jax.grad(lambda t: tbe.lookup(t, bags).sum()), donate_argnums=0)(tables)
         cases.assert_same_bits(tbe.lookup(grads, probe), 1 - expected)
+
+
+@pytest.mark.host_only
+def test_many_tables_are_updated_in_place_by_a_call_that_fusion_passes_over():
+    tables, optimizer = [jnp.ones((5000, 8)) for _ in range(40)], tbe.optim.adam(0.5)
+    bags = tbe.Bags.from_padded([np.array([3])] * 40)
+    arguments = tables, optimizer.init(tables), bags, jnp.ones((1, 320))
+    compiled = cases.train_step(optimizer).lower(*arguments).compile()
+    assert "custom_call_has_side_effect=true" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < tables[0].nbytes
+    cases.assert_close(compiled(*arguments)[0][39][2:4, 0], np.array([1, 0.5]))
