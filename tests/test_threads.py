@@ -1,0 +1,74 @@
+"""Different calls from several Python threads at once."""
+
+import concurrent.futures
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import jax_tbe as tbe
+from tests import cases, stores
+
+pytestmark = pytest.mark.host_only
+
+
+def together(*jobs, times=20):
+    """Starts the jobs at one moment, and repeats each."""
+    barrier = threading.Barrier(len(jobs))
+
+    def repeat(job):
+        barrier.wait()
+        for _ in range(times):
+            job()
+
+    with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(repeat, jobs))
+
+
+def repeatable(function):
+    """A job that checks that `function` gives the bits that it gave alone."""
+    expected = jax.device_get(function())
+    return lambda: cases.assert_same_bits(function(), expected)
+
+
+def test_each_thread_gets_its_own_results_and_errors():
+    case = cases.make(dims=(24, 70), rows=2000, batch=200, longest=60)
+    tables, bags, options = case.arrays, case.bags, case.options
+    optimizer = tbe.optim.adam(0.1)
+
+    def train():
+        output, pullback = tbe.sparse_vjp(tables, bags, **options)
+        return optimizer.apply(pullback(output), optimizer.init(tables), tables)
+
+    def serve():
+        return tbe.lookup([tbe.quantize(table, "int4") for table in tables], bags, **options)
+
+    def fail(bad):
+        with pytest.raises(tbe.BadValueError, match=f"has id {bad} at"):
+            tbe.lookup(tables[:1], tbe.Bags.from_lists([[[bad]]]))
+
+    dense = jax.jit(jax.grad(lambda t: (tbe.lookup(t, bags, **options) ** 2).sum()))
+    jobs = map(repeatable, (train, jax.jit(train), serve, lambda: dense(tables)))
+    together(*jobs, lambda: fail(5000), lambda: fail(6000))
+
+
+def test_readers_of_a_store_see_whole_steps(tmp_path):
+    keys, ones = stores.random_keys(0, 300), np.ones((300, 4), np.float32)
+    tables, optimizer = [tbe.ssd.Table(4, init_scale=0)], tbe.optim.sgd(1.0)
+    with tbe.ssd.Store(tmp_path, tables, optimizer=optimizer, cache_bytes=2000) as store:
+        bags, step = stores.one_hot(keys), stores.jitted(store)
+
+        def uniform(rows):
+            assert len(np.unique(rows)) <= 1
+
+        together(
+            lambda: jax.block_until_ready((step(bags, -ones), jax.effects_barrier())),
+            lambda: stores.train(store, keys, -1.0),
+            lambda: uniform(store.lookup(bags)),
+            lambda: uniform(store.read(keys).weights),
+            lambda: uniform(store.view()[0].weights),
+            lambda: store.prefetch(bags),
+            store.commit,
+        )
+        cases.assert_same_bits(store.lookup(bags), 40 * ones)
