@@ -53,7 +53,8 @@ class Lookup(Op, target="jax_tbe_lookup"):
     ) -> tuple[Sequence[jax.Array], Sequence[int | None]]:
         """Mapped bags of unmapped tables are one larger batch, with one table gradient."""
         count = 2 + self.reading.weighted
-        if any(axis is not None for axis in axes[count:]):
+        keyed = any(storage.keyed for storage in self.storages)  # Those have no gradient.
+        if keyed or any(axis is not None for axis in axes[count:]):
             return super().vmap(operands, axes)
         merged = _merge.Merged(self.reading, operands[:count], axes[:count])
         op = dataclasses.replace(self, reading=merged.reading)

@@ -44,6 +44,8 @@ def program_of(op: Op, devices: int) -> Program | None:
 
     operands: list[Role]
     if isinstance(op, _ops.Lookup):
+        if any(storage.keyed for storage in op.storages):  # Keys cannot be routed by row.
+            return None
         operands = ["whole"] * (2 + op.reading.weighted)
         for s, storage in enumerate(op.storages):
             operands += [s, "whole"] if storage.index_kind else [s]

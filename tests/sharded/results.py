@@ -228,3 +228,13 @@ def test_plain_quantized_and_pruned_tables(explicit):
     )
     with pytest.raises(Exception, match="expected a quantized table's data to be split by row"):
         tbe.lookup([put(small, mesh, None, "x"), pruned], case.bags)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_table_that_takes_keys(explicit):
+    mesh, rows = make_mesh(explicit=explicit), np.float32([[1, 1], [2, 2]])
+    table = put(tbe.PrunedTable.from_rows(rows, [-1, 2**63], 2**64), mesh)
+    ids = put(tbe.ssd.keys([-1, 5, 2**63, -1] * 2), mesh, "x")
+    for call in (tbe.lookup, jax.jit(tbe.lookup)):
+        found = call([table], tbe.Bags(ids, np.arange(9), batch_size=8))
+        assert np.asarray(found)[:, 0].tolist() == [1, 0, 2, 1] * 2
