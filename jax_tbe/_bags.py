@@ -55,7 +55,7 @@ class Bags:
     ) -> None:
         self.batch_size = _static_batch_size(batch_size)
         offsets = as_indices("offsets", offsets)
-        ids = _as_ids(ids)
+        ids, offsets = _as_ids(ids), _spoilt_like(ids, offsets)
         if not is_words(ids):
             known_end = offsets.ndim == 1 and offsets.size > 0 and not is_traced(offsets)
             used = None
@@ -90,7 +90,7 @@ class Bags:
           batch_size: as for `Bags`. Needed only for flat lengths of several features.
           capacity: pads `ids` to this length, so that ragged batches all have one shape.
         """
-        ids, lengths = _as_ids(ids), as_indices("lengths", lengths)
+        given, ids, lengths = ids, _as_ids(ids), as_indices("lengths", lengths)
         if ids.ndim != 1 and not is_words(ids):
             raise ValueError(f"ids: expected a 1-D array, got {describe(ids)}")
         if lengths.ndim not in (1, 2):
@@ -107,7 +107,7 @@ class Bags:
             batch_size = sizes
         elif batch_size is None:
             batch_size = (lengths.shape[0],)
-        offsets = offsets_of(lengths.reshape(-1), len(ids))
+        offsets = _spoilt_like(given, offsets_of(lengths.reshape(-1), len(ids)))
         return cls._padded(ids, offsets, weights, batch_size, capacity)
 
     @classmethod
@@ -350,6 +350,12 @@ def _static_batch_size(batch_size: Any) -> int | tuple[int, ...]:
 
 def _as_ids(ids: Any) -> AnyArray:
     return ids.words if isinstance(ids, Keys) and ids.ndim == 1 else as_array("ids", ids)
+
+
+def _spoilt_like(ids: Any, offsets: AnyArray) -> AnyArray:
+    if isinstance(ids, Keys) and ids.spoilt is not None and offsets.ndim == 1 and offsets.size:
+        return spoil_if(ids.spoilt.any(), offsets)
+    return offsets
 
 
 def _pad(rows: AnyArray, room: int, fill: int = 0) -> AnyArray:

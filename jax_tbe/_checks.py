@@ -1,6 +1,7 @@
 """Trace-time checks of arguments. Each error names the argument, what it needs and what it got."""
 
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -53,6 +54,26 @@ def integers(name: str, values: Any, low: int, high: int) -> tuple[int, ...]:
         raise TypeError(f"{name}: expected a sequence of integers, got {describe(values)}")
     integer(f"len({name})", len(values), 1, MAX_TABLES)
     return tuple(integer(f"{name}[{i}]", value, low, high) for i, value in enumerate(values))
+
+
+def host_array(name: str, values: Any) -> np.ndarray:
+    """`np.asarray`, which would drop a mask, and names no argument in its error."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask") and values.mask.any():
+        raise TypeError(
+            f"{name}: expected a plain array, got one with masked values. Use its `filled`, or "
+            "give Bags.from_padded its `data`, and `mask=~array.mask`"
+        )
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name}: expected a rectangular array, got {describe(values)}") from None
+
+
+def path(name: str, value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text:
+        raise TypeError(f"{name}: expected a path, got {describe(value)}")
+    return text
 
 
 def float_dtype(name: str, dtype: Any) -> np.dtype:
@@ -117,6 +138,10 @@ def real(
     if not valid(float(value)):
         raise ValueError(f"{name}: expected {expected}, got {value}")
     return float(value)
+
+
+def reciprocal(name: str, value: Any) -> float | jax.Array:
+    return 1 / real(name, value, "a number other than 0", lambda x: x != 0)
 
 
 def non_negative(name: str, value: Any) -> float | jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tbe._checks import AnyArray, describe, is_real
+from jax_tbe._checks import AnyArray, describe, host_array, is_real
 from jax_tbe._keys import Keys
 
 _TOO_WIDE = "No table has that many rows; keys for a store go through `jax_tbe.ssd.keys`"
@@ -21,10 +21,20 @@ def as_array(name: str, values: Any) -> AnyArray:
         raise TypeError(f"{name}: expected plain numbers or flat keys, got {values}")
     if is_tensor(values):
         return _from_tensor(name, values)
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise ValueError(f"{name}: expected a rectangular array, got {describe(values)}") from None
+    array = host_array(name, values)
+    if isinstance(values, list | tuple) and _has_rounded(values, array):
+        raise TypeError(
+            f"{name}: expected integers of at most 64 bits and of one type, got a list that NumPy "
+            "rounds to floats. Keys for a store go through `jax_tbe.ssd.keys`"
+        )
+    return array
+
+
+def _has_rounded(values: Any, array: np.ndarray) -> bool:
+    """NumPy makes floats of a list that mixes signed integers with unsigned 64-bit ones."""
+    if array.dtype != np.float64 or not (np.abs(array) > 2**24).any():
+        return False
+    return all(isinstance(x, int | np.integer) for x in np.array(values, object).flat)
 
 
 def is_tensor(value: Any) -> bool:

@@ -107,6 +107,8 @@ def flatten_padded(
         block: Any = values[:, None] if values.ndim == 1 else values
         used, bad_lengths = _used(f, values.shape, own_lengths, own_mask)
         bad |= bad_lengths
+        if isinstance(values, Keys) and values.spoilt is not None:
+            bad |= values.spoilt.any()
         if keyed and used is None and values.ndim == 2:
             raise ValueError(
                 f"{name}: expected `lengths` or a `mask` with padded keys, got neither. Every "
@@ -125,7 +127,7 @@ def flatten_padded(
         ids, offsets, joined_weights = _pack(ids.reshape(-1, 2), joined_weights, masks, capacity)
     else:
         offsets = offsets_of(np.repeat([block.shape[1] for block in blocks], sizes), len(ids))
-    if is_traced(bad):
+    if is_traced(bad) or bad:
         offsets = spoil_if(jnp.asarray(bad), offsets)
     return Flat(ids, offsets, joined_weights, sizes)
 

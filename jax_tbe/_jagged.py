@@ -36,8 +36,9 @@ def select_features(bags: Bags, features: Sequence[int], capacity: int | None = 
     capacity = _checks.integer("capacity", capacity, 0, MAX_COUNT)
     _checks.integer("the selected bags", sum(sizes[f] for f in chosen), 0, MAX_COUNT)
     plan, offsets = _selection(bags.offsets, sizes, chosen, len(bags.ids), capacity)
+    ids = plan.apply_to_keys(bags.ids) if bags.keyed else plan.apply(bags.ids)
     weights = None if bags.weights is None else plan.apply(bags.weights)
-    return Bags(plan.apply(bags.ids), offsets, weights, batch_size=[sizes[f] for f in chosen])
+    return Bags(ids, offsets, weights, batch_size=[sizes[f] for f in chosen])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -82,10 +83,22 @@ def jagged_to_padded(rows: ArrayLike, offsets: ArrayLike, width: int, fill: Any 
     values, marks = as_rows("rows", rows), as_offsets("offsets", offsets)
     bags, width = len(marks) - 1, _checks.integer("width", width, 0, MAX_COUNT)
     _checks.integer("bags * width", bags * width, 0, MAX_COUNT)
-    if as_array("fill", fill).shape != ():
-        raise ValueError(f"fill: expected a scalar, got {describe(fill)}")
+    fill = _checked_fill(fill, values.dtype)
     padded = _padding(marks, len(values), width).apply(values, fill)
     return padded.reshape(bags, width, *values.shape[1:])
+
+
+def _checked_fill(fill: Any, dtype: np.dtype) -> Any:
+    given = as_array("fill", fill)
+    if given.shape != () or not (_checks.is_real(given.dtype) or given.dtype == np.bool_):
+        raise ValueError(f"fill: expected a scalar, got {describe(fill)}")
+    if dtype.kind not in "biu" or _checks.is_traced(given):
+        return fill
+    with np.errstate(invalid="ignore"):
+        converted = np.asarray(given).astype(dtype)
+    if converted.item() != given.item():
+        raise ValueError(f"fill: expected a value that the rows' {dtype} holds, got {fill}")
+    return converted
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_tbe._checks import AnyArray, describe, is_traced
+from jax_tbe._checks import AnyArray, describe, host_array, is_traced
 
 HOW_TO_PASS_KEYS = (
     "Call `jax_tbe.ssd.keys(raw_ids)` on the host, before jit or jax.numpy can cut the ids to 32 "
@@ -23,26 +23,32 @@ class Keys:
 
     Attributes:
       words: uint32 `[..., 2]`, the low and the high half of each key.
+      spoilt: None; or, from a compiled reordering, whether that failed. No value can mark a key
+        as bad, so bags that are made of these keys carry this in their offsets.
     """
 
     words: AnyArray
+    spoilt: jax.Array | None
 
-    def __init__(self, words: AnyArray) -> None:
+    def __init__(self, words: AnyArray, spoilt: jax.Array | None = None) -> None:
         if getattr(words, "dtype", None) != np.uint32 or words.shape[-1:] != (2,):
             raise TypeError(f"words: expected uint32[..., 2], got {describe(words)}")
-        self.words = words
+        self.words, self.spoilt = words, spoilt
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the keys, without the axis of words."""
         return self.words.shape[:-1]
 
     @property
     def ndim(self) -> int:
+        """`len(shape)`."""
         return self.words.ndim - 1
 
     def reshape(self, *shape: Any) -> Keys:
+        """As for an array. `Keys` can also be indexed and sliced."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        return Keys(self.words.reshape(*sizes, 2))
+        return Keys(self.words.reshape(*sizes, 2), self.spoilt)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -55,7 +61,7 @@ class Keys:
     def __getitem__(self, index: Any) -> Keys:
         axes = index if isinstance(index, tuple) else (index,)
         # The word axis is named last, so that no index of the caller's can reach it.
-        return Keys(self.words[(*axes, slice(None))])
+        return Keys(self.words[(*axes, slice(None))], self.spoilt)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         joined = np.ascontiguousarray(self.words).view(np.uint64).reshape(self.shape)
@@ -65,15 +71,15 @@ class Keys:
         return f"Keys(words={describe(self.words)})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey("words"), self.words)], None
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in ("words", "spoilt")], None
 
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
-        return (self.words,), None
+    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+        return (self.words, self.spoilt), None
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Keys:
         found = object.__new__(cls)
-        (found.words,) = leaves
+        found.words, found.spoilt = leaves
         return found
 
 
@@ -110,10 +116,9 @@ def is_words(ids: Any) -> bool:
 
 
 def _host_integers(name: str, raw: Any) -> np.ndarray:
-    try:
-        array = np.asarray(raw)
-    except ValueError:
-        raise ValueError(f"{name}: expected a rectangular array, got {describe(raw)}") from None
+    if isinstance(raw, list | tuple) and Keys in set(map(type, raw)):
+        raw = [np.asarray(item) if isinstance(item, Keys) else item for item in raw]
+    array = host_array(name, raw)
     if array.dtype.kind in "iu" or array.size == 0:
         return array
     if array.dtype != object and not isinstance(raw, list | tuple):
@@ -124,8 +129,6 @@ def _host_integers(name: str, raw: Any) -> np.ndarray:
 
 
 def _wrapped(name: str, value: Any) -> int:
-    if isinstance(value, Keys):
-        value = np.asarray(value)
     try:
         if isinstance(value, bool):
             raise TypeError

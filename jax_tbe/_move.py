@@ -12,6 +12,7 @@ import numpy as np
 from jax_tbe import _checks, _ops
 from jax_tbe._checks import MAX_COUNT, describe
 from jax_tbe._convert import as_array, as_indices
+from jax_tbe._keys import Keys
 from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval, Op
 from jax_tbe._reading import Reading, Term, term_operands
@@ -85,11 +86,16 @@ class Plan:
         signed = jnp.issubdtype(values.dtype, jnp.signedinteger)
         fill = jnp.asarray(-int(signed) if fill is None else fill).astype(values.dtype)
         if not jnp.issubdtype(values.dtype, jnp.floating):
-            return _copy(self, values, fill)
+            return _copy(self, values, fill)[1]
         return _differentiable(len(values), self, values, fill)
 
+    def apply_to_keys(self, words: jax.Array) -> Keys:
+        status, moved = _copy(self, words, jnp.zeros((), words.dtype))
+        return Keys(moved, status[0] != 0 if _checks.is_traced(status) else None)
 
-def _copy(plan: Plan, values: jax.Array, fill: jax.Array) -> jax.Array:
+
+def _copy(plan: Plan, values: jax.Array, fill: jax.Array) -> list[jax.Array]:
+    """(status, the moved values)."""
     dtype = values.dtype
     spoilt = np.nan if jnp.issubdtype(dtype, jnp.floating) else 0
     if jnp.issubdtype(dtype, jnp.signedinteger):  # As an id or a length, later calls refuse it.
@@ -98,16 +104,16 @@ def _copy(plan: Plan, values: jax.Array, fill: jax.Array) -> jax.Array:
     fills = jnp.stack([fill, jnp.asarray(spoilt, dtype)])
     segments = () if plan.segments is None else (plan.segments,)
     widest = np.result_type(np.int32, *(x.dtype for x in plan.bags))
-    return op(plan.marks, *segments, values, fills, *(x.astype(widest) for x in plan.bags))[1]
+    return op(plan.marks, *segments, values, fills, *(x.astype(widest) for x in plan.bags))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(rows: int, plan: Plan, values: jax.Array, fill: jax.Array) -> jax.Array:
-    return _copy(plan, values, fill)
+    return _copy(plan, values, fill)[1]
 
 
 def _forward(rows: int, plan: Plan, values: jax.Array, fill: jax.Array) -> tuple[jax.Array, Plan]:
-    return _copy(plan, values, fill), plan
+    return _copy(plan, values, fill)[1], plan
 
 
 def _backward(rows: int, plan: Plan, cotangent: jax.Array) -> tuple[None, jax.Array, jax.Array]:
@@ -128,6 +134,8 @@ _differentiable.defvjp(_forward, _backward)
 
 def as_rows(name: str, values: Any) -> jax.Array:
     """An array of numbers to move along its first axis, with no value changed."""
+    if isinstance(values, Keys):
+        raise TypeError(f"{name}: expected an array, got {values}. Pass their `words`")
     array = as_array(name, values)
     if array.ndim == 0 or not (array.dtype.kind in "biuf" or array.dtype == jnp.bfloat16):
         raise TypeError(
@@ -135,7 +143,7 @@ def as_rows(name: str, values: Any) -> jax.Array:
         )
     _checks.integer(f"len({name})", len(array), 0, MAX_COUNT)
     if array.dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        hint = "For 64-bit keys, turn x64 on, or pass them as uint32 [n, 2] with `.view`"
+        hint = "For 64-bit keys, turn x64 on, or pass them through `jax_tbe.ssd.keys`"
         array = as_indices(name, array, hint=hint)
     return jnp.asarray(array)
 

@@ -72,6 +72,7 @@ class PrunedTable:
 
     @property
     def hashed(self) -> bool:
+        """Whether `index` is a hash map."""
         return self.index.ndim == 2
 
     def kept_ids(self) -> np.ndarray:
@@ -85,10 +86,12 @@ class PrunedTable:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`(num_ids, dim)`."""
         return self.num_ids, self.rows.shape[1]
 
     @property
     def nbytes(self) -> int:
+        """Of the rows and the index."""
         return self.rows.nbytes + 4 * self.index.size
 
     def validate(self) -> None:
@@ -118,7 +121,7 @@ def prune(
       index: see `PrunedTable.from_rows`.
     """
     count = _row_count("table", table)
-    mask = np.asarray(keep)
+    mask = _checks.host_array("keep", keep)
     if mask.dtype == np.bool_:
         if mask.shape != (count,):
             raise ValueError(f"keep: expected a mask of shape [{count}], got {describe(mask)}")
@@ -134,9 +137,10 @@ def _id_count(num_ids: Any) -> int:
 
 
 def _row_count(name: str, table: Any) -> int:
-    return (table.shape if isinstance(table, QuantizedTable) else _checks.table_shape(name, table))[
-        0
-    ]
+    if isinstance(table, PrunedTable):
+        raise TypeError(f"{name}: expected a float array or a QuantizedTable, got a PrunedTable")
+    shape = table.shape if isinstance(table, QuantizedTable) else _checks.table_shape(name, table)
+    return shape[0]
 
 
 def _kept_ids(values: ArrayLike, num_ids: int, name: str = "ids") -> np.ndarray:

@@ -72,10 +72,12 @@ class QuantizedTable:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`(rows, dim)`."""
         return self.data.shape[0], self.dim
 
     @property
     def nbytes(self) -> int:
+        """Of the codes, scales and biases."""
         return self.data.size
 
     def validate(self) -> None:

@@ -80,10 +80,8 @@ def reorder_batched_ad_indices(
             f"offsets: expected {expected} for {features} features with broadcast={broadcast}, "
             f"got {len(bags[0])}"
         )
-    moved = Plan(ruler, size, marks, None, bags, Ads(features, slots, bool(broadcast))).apply(
-        values
-    )
-    return Keys(moved) if keyed else moved
+    plan = Plan(ruler, size, marks, None, bags, Ads(features, slots, bool(broadcast)))
+    return plan.apply_to_keys(values) if keyed else plan.apply(values)
 
 
 def _ads(num_ads: Any, max_batch_size: Any) -> tuple[Ruler, int]:

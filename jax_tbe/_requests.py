@@ -1,6 +1,6 @@
 """From a list of ranking requests to one `Bags`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,13 @@ def batch_requests(
     """
     if not isinstance(requests, list | tuple) or not requests:
         raise ValueError(f"requests: expected a list of at least one, got {describe(requests)}")
-    features = len(requests[0]) if _checks.is_sequence(requests[0]) else 0
-    _checks.integer("len(requests[0])", features, 1, MAX_TABLES)
+    if not _checks.is_sequence(requests[0]):
+        raise ValueError(f"requests[0]: expected a list of features, got {describe(requests[0])}")
+    features = _checks.integer("len(requests[0])", len(requests[0]), 1, MAX_TABLES)
+    if not isinstance(request_features, Iterable):
+        raise TypeError(
+            f"request_features: expected a sequence of integers, got {describe(request_features)}"
+        )
     shared = {_checks.integer("request_features", f, 0, features - 1) for f in request_features}
     if len(shared) == features:
         raise ValueError("request_features: expected at least one ad-level feature left, got none")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,17 @@ Table = TypeVar("Table", bound=AnyTable)
 _SLICE_ELEMENTS = 1 << 23
 
 
-def quantize(table: AnyArray, format: FormatName, *, half_scales: bool = False) -> QuantizedTable:
+@overload
+def quantize(
+    table: AnyArray, format: FormatName, *, half_scales: bool = False
+) -> QuantizedTable: ...
+@overload
+def quantize(
+    table: PrunedTable, format: FormatName, *, half_scales: bool = False
+) -> PrunedTable: ...
+def quantize(
+    table: AnyArray | PrunedTable, format: FormatName, *, half_scales: bool = False
+) -> QuantizedTable | PrunedTable:
     """Quantizes each row on its own, with no second float copy of the table.
 
     The integer formats give the codes, scales and biases of FBGEMM and torch; docs/serving.md has
@@ -34,6 +44,7 @@ def quantize(table: AnyArray, format: FormatName, *, half_scales: bool = False) 
 
     Args:
       table: a `[rows, dim]` float array. A NumPy array, mapped or not, is read a slice at a time.
+        A `PrunedTable` of float rows stays one, with the same map.
       format: "int8", "int4", "int2" or "fp8".
       half_scales: for int8, round each scale and bias to float16, as FBGEMM's TBE rows need.
 
@@ -41,6 +52,13 @@ def quantize(table: AnyArray, format: FormatName, *, half_scales: bool = False) 
       BadValueError: in an eager call, for a row with a NaN or an infinity, or whose scale or bias
         overflows. Compiled code makes that row NaN and records it for `check`.
     """
+    rows = table.rows if isinstance(table, PrunedTable) else table
+    if isinstance(rows, QuantizedTable):
+        raise TypeError(
+            f"table: expected float rows, got {rows.format} ones. Dequantize them first"
+        )
+    if isinstance(table, PrunedTable):
+        return dataclasses.replace(table, rows=quantize(rows, format, half_scales=half_scales))
     _checks.table_shape("table", table)
     return quantize_slices(table, format, half_scales)
 
@@ -88,13 +106,15 @@ def update_rows(table: Table, ids: ArrayLike | Keys, values: ArrayLike) -> Table
     Args:
       table: the table.
       ids: `[count]` integers, or keys for a table that takes those.
-      values: `[count, dim]` floats.
+      values: `[count, dim]` numbers.
     """
     shape, storage, (data, *index) = stored("table", table)
     given = as_keys("ids", ids) if storage.keyed else as_array("ids", ids)
     count = math.prod(given.shape)
     bags = Bags(given, np.array([0, count], np.int32), batch_size=1)
     values = as_array("values", values)
+    if _checks.is_real(values.dtype) and values.dtype not in _checks.FLOAT_DTYPES:
+        values = values.astype(np.float32)
     if _checks.table_shape("values", values) != (count, shape[1]):
         raise ValueError(f"values: expected shape [{count}, {shape[1]}], got {describe(values)}")
     reading = plan_reading((shape,), bags, None, "none", False, False, [storage.keyed])

@@ -161,9 +161,7 @@ class SparseGrad:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> SparseGrad:
-        return self * (
-            1 / _checks.real("divisor", divisor, "a number other than 0", lambda x: x != 0)
-        )
+        return self * _checks.reciprocal("divisor", divisor)
 
     def __neg__(self) -> SparseGrad:
         return self * -1

@@ -66,6 +66,11 @@ def test_restoring_a_part_from_shapes_alone(saved):
     assert_same(saved.restore(jax.eval_shape(lambda: part), partial=True), part)
 
 
+def test_a_step_in_place_of_the_tree_is_explained(saved):
+    with pytest.raises(TypeError, match="pass step=1"):
+        saved.restore(1)
+
+
 def test_restoring_by_name(saved):
     found, tree = saved.restore(), everything()
     names = ["pruned", "quantized/3", "state/count", "host/0", "host/2", "key"]

@@ -211,6 +211,7 @@ def test_grads_add_scale_and_clip():
     norm = tbe.global_norm(nnx.grad(once)(model, BAGS))
     assert aux == 7
     assert_close(tbe.global_norm(grads + 2 * grads), 3 * norm)
+    assert_close(tbe.global_norm(sum([grads, grads]) / 4), norm / 2)
     assert_close(tbe.global_norm(tbe.clip_by_global_norm(grads, 0.5)), 0.5)
 
 

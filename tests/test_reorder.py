@@ -95,7 +95,7 @@ class ReorderTest(parameterized.TestCase):
 
     def test_64_bit_values(self):
         ids, arguments = np.array([2**40, -1, 2**62]), ([0, 2], 2, True, 6)
-        with pytest.raises(ValueError, match=r"indices: .* got 1099511627776.*uint32"):
+        with pytest.raises(ValueError, match=r"indices: .* got 1099511627776.*ssd.keys"):
             reorder_indices([0, 3], ids, [0, 3, 6], *arguments)
         with jax.enable_x64():
             found = reorder_indices(np.int32([0, 3]), ids, [0, 3, 6], *arguments)

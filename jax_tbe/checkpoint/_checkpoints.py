@@ -42,7 +42,7 @@ class Checkpoints:
     def __init__(
         self, directory: str | os.PathLike[str], *, keep: int | None = 3, store: Any = None
     ) -> None:
-        if "://" in os.fspath(directory):
+        if "://" in _checks.path("directory", directory):
             raise ValueError(f"directory: expected a path in a file system, got {directory}")
         self.directory = Path(directory).expanduser().resolve()
         self._keep = None if keep is None else _checks.integer("keep", keep, 1, _MAX_STEP)
@@ -104,6 +104,8 @@ class Checkpoints:
         """
         folder = self._folder(step)
         manifest = _manifest(folder)
+        if isinstance(like, int) and "" not in manifest["entries"]:
+            raise TypeError(f"like: expected a tree, got {like}. For that step, pass step={like}")
         snapshot, store = manifest["snapshot"], self._store
         if store is None and snapshot and like is not None and not partial:
             raise ValueError(

@@ -41,7 +41,9 @@ def save(path: str | os.PathLike[str], tables: Sequence[AnyTable] | Mapping[str,
         tensors.update({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     listing = json.dumps(entries if named else list(entries.values()))
 
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(_checks.path("path", path)))
+    if target.is_dir():
+        raise IsADirectoryError(f"path: expected a file, got the directory {path}")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"path: expected a file in a directory that exists, got {path}")
     partial = target.with_name(f".jax_tbe-{uuid.uuid4().hex}.partial")
@@ -66,10 +68,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     Raises:
       ValueError: naming the path and the cause, for a file of the wrong size, format or version.
     """
-    safetensors = _safetensors()
+    safetensors, path = _safetensors(), _checks.path("path", path)
     try:
         _check_size(Path(path))
-        with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
+        with safetensors.safe_open(path, framework="numpy") as file:
             return _read(file)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: not a valid safetensors file: {error}") from None

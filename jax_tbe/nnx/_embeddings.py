@@ -17,7 +17,9 @@ from jax.typing import DTypeLike
 from jax_tbe import _checks
 from jax_tbe._bags import Bags
 from jax_tbe._checks import MAX_COUNT, MAX_DIM, describe
+from jax_tbe._convert import as_array
 from jax_tbe._jagged import select_features
+from jax_tbe._keys import Keys
 from jax_tbe._lookup import lookup
 from jax_tbe._quantized import FormatName
 from jax_tbe._reading import Pooling
@@ -52,10 +54,12 @@ class Table:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`(rows, dim)`."""
         return self.rows, self.dim
 
     @property
     def initializer(self) -> Callable[..., jax.Array]:
+        """`init`, with the default filled in."""
         return self.init or _normal
 
 
@@ -149,7 +153,7 @@ class Embeddings(nnx.Module):
             if pooling == "none" and isinstance(bags, Mapping):
                 ids = bags[group[0]]
                 if not isinstance(ids, Bags):
-                    parts = [parts[0].reshape(*jnp.shape(ids), parts[0].shape[1])]
+                    parts = [parts[0].reshape(*np.shape(ids), parts[0].shape[1])]
             outputs.update(zip(group, parts, strict=True))
         return {name: outputs[name] for name in names}
 
@@ -274,7 +278,12 @@ def _bags_of(group: list[str], names: tuple[str, ...], bags: Bags | Mapping[str,
     if isinstance(bags, Bags):
         whole = len(group) == len(names)
         return bags if whole else select_features(bags, [names.index(name) for name in group])
-    parts = [bags[name] for name in group]
+    parts: list[Any] = [
+        bags[name]
+        if isinstance(bags[name], Bags | Keys)
+        else as_array(f"bags[{name!r}]", bags[name])
+        for name in group
+    ]
     if not any(isinstance(part, Bags) for part in parts):
         return Bags.from_padded(parts)
     parts = [part if isinstance(part, Bags) else Bags.from_padded([part]) for part in parts]

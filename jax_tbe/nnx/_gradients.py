@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_tbe import _checks
 from jax_tbe._checks import describe
 from jax_tbe._sparse_grad import SparseGrad
 from jax_tbe.nnx._embeddings import TableParam, trainable_modules
@@ -22,7 +23,7 @@ from jax_tbe.nnx._tape import LOST_CALL, Count, Tape, guarded
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grads:
-    """A model's gradient. It adds with `+`, scales with `*`, and `clip_by_global_norm` takes it.
+    """A model's gradient. It takes `+`, `sum`, `*`, `/` and `clip_by_global_norm`.
 
     Attributes:
       dense: of the parameters that are not tables, as `nnx.grad` gives it.
@@ -35,15 +36,25 @@ class Grads:
     __array_ufunc__ = None  # Makes `numpy_scalar * grads` call __rmul__.
 
     def __add__(self, other: Grads) -> Grads:
+        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+            return self
+        if not isinstance(other, Grads):
+            raise TypeError(f"expected Grads to add, got {describe(other)}")
         both = {k: self.sparse[k] + other.sparse[k] for k in self.sparse if k in other.sparse}
         dense = jax.tree.map(operator.add, self.dense, other.dense)
         return Grads(dense, self.sparse | other.sparse | both)
 
+    __radd__ = __add__
+
     def __mul__(self, factor: ArrayLike) -> Grads:
+        factor = _checks.real("factor", factor)
         dense = jax.tree.map(lambda x: x * jnp.asarray(factor).astype(x.dtype), self.dense)
         return Grads(dense, {path: grad * factor for path, grad in self.sparse.items()})
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> Grads:
+        return self * _checks.reciprocal("divisor", divisor)
 
 
 def dense_filter(wrt: nnx.filterlib.Filter) -> nnx.filterlib.Filter:

@@ -55,6 +55,7 @@ class TableSpec:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`(rows, dim)`."""
         return self.rows, self.dim
 
     @property

@@ -28,10 +28,12 @@ class LazyRows:
 
     @property
     def ndim(self) -> int:
+        """`len(shape)`."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """What all the rows would take in memory."""
         return int(np.prod(self.shape)) * self.dtype.itemsize
 
     def __len__(self) -> int:
