@@ -17,19 +17,18 @@ from jax_tbe import _checks
 from jax_tbe._bags import Bags
 from jax_tbe._checks import describe
 from jax_tbe._faults import BadValueError, wait_for_dispatched_work
-from jax_tbe._keys import Keys, as_keys
+from jax_tbe._keys import Keys
 from jax_tbe.optim._optimizer import Optimizer
 from jax_tbe.ssd import _loading
 from jax_tbe.ssd._engine import StoreError, as_parts, engine
 from jax_tbe.ssd._model import ModelCalls
 from jax_tbe.ssd._table import (
-    Layout,
     Table,
     bucket_range,
     check_schema,
     checked_tables,
+    layouts_of,
     schema_of,
-    stored_layouts,
 )
 from jax_tbe.ssd._view import LazyRows, View
 
@@ -81,6 +80,7 @@ class Stats(NamedTuple):
 
     @property
     def hit_rate(self) -> float:
+        """`hits / (hits + misses)`, or 0 before any lookup."""
         return self.hits / max(self.hits + self.misses, 1)
 
 
@@ -113,11 +113,9 @@ class Store(ModelCalls):
         seed: int = 0,
         read_only: bool = False,
     ) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise TypeError(f"path: expected a directory's path, got {describe(path)}")
         if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"optimizer: expected one of jax_tbe.optim, got {describe(optimizer)}")
-        self.path = Path(path).expanduser().resolve()
+        self.path = Path(_checks.path("path", path)).expanduser().resolve()
         self.tables, self.optimizer = checked_tables(tables), optimizer
         self.seed = _checks.integer("seed", seed, 0, 2**64 - 1)
         self.read_only = bool(read_only)
@@ -127,7 +125,7 @@ class Store(ModelCalls):
             raise ValueError(f"read_only: expected True for the snapshot {self.path}, got False")
 
         stored = engine().schema_at(bytes(self.path))
-        self._layouts = self._plan_layouts(stored)
+        self._layouts = layouts_of(self.tables, optimizer, stored)
         shapes = [layout.native(self.seed, t) for t, layout in enumerate(self._layouts)]
         schema = schema_of(self._layouts, self.seed)
         if stored:
@@ -139,18 +137,6 @@ class Store(ModelCalls):
         )
         self._number = self._native.number
         self._abandon = weakref.finalize(self, _abandon, self._native, self.path)
-
-    def _plan_layouts(self, stored: str | None) -> list[Layout]:
-        if self.optimizer is None:
-            return stored_layouts(self.tables, stored or schema_of([], 0))
-        layouts = []
-        for table, rule in zip(
-            self.tables, self.optimizer.rule_of_each(len(self.tables)), strict=True
-        ):
-            shapes = rule.slot_shapes((0, table.dim)) if rule else {}
-            slots = tuple((name, len(shape) == 1) for name, shape in shapes.items())
-            layouts.append(Layout(table, rule.name if rule else None, slots))
-        return layouts
 
     @property
     def step(self) -> int:
@@ -264,7 +250,7 @@ class Store(ModelCalls):
 
     def read(self, keys: ArrayLike | Keys, table: int | None = None) -> Rows:
         """Some rows of a table, which need not be named if it is the only one."""
-        number, ids = self._only(table), _flat_keys("keys", keys)
+        number, ids = self._only(table), _loading.flat_keys("keys", keys)
         layout = self._layouts[number]
         weights, *state = arrays = [np.empty(*array) for array in layout.arrays(len(ids))]
         found = np.empty(len(ids), np.bool_)
@@ -282,7 +268,7 @@ class Store(ModelCalls):
 
         Their optimizer state, if not given, and their counts start again from zero.
         """
-        number, ids = self._only(table), _flat_keys("keys", keys)
+        number, ids = self._only(table), _loading.flat_keys("keys", keys)
         layout = self._layouts[number]
         arrays = _loading.checked_arrays("", layout, len(ids), weights, state)
         spec = layout.table
@@ -339,22 +325,7 @@ class Store(ModelCalls):
             raise ValueError("step: expected the step count that `state` belongs to, got None")
         if step is not None:
             step = _checks.integer("step", step, 0, 2**31 - 1)
-        given = {"weights": weights, "ids": ids, "counts": counts, "state": state}
-        for name, each in given.items():
-            listed = isinstance(each, list | tuple) and len(each) == len(self.tables)
-            if not listed and (each is not None or name in ("weights", "ids")):
-                raise ValueError(
-                    f"{name}: expected a list with one for each of {len(self.tables)} tables, "
-                    f"got {describe(each)}"
-                )
-        jobs = []
-        for t, layout in enumerate(self._layouts):
-            keys = _flat_keys(f"ids[{t}]", ids[t])
-            if counts is not None and (total := np.sum(counts[t])) != len(keys):
-                raise ValueError(f"counts[{t}]: expected a sum of {len(keys)}, got {total}")
-            own_state = None if state is None else state[t]
-            arrays = _loading.checked_arrays(f"[{t}]", layout, len(keys), weights[t], own_state)
-            jobs.append((t, layout, keys, arrays))
+        jobs = _loading.checked_parts(self._layouts, weights, ids, counts, state)
         step = self.step if step is None else step
         self._settled().set_step(step)
         return sum(_loading.write_rows(self._native, *j, (step, 0), own_only=True) for j in jobs)
@@ -372,21 +343,14 @@ class Store(ModelCalls):
             for store in (self, source)
         ]
         check_schema(str(source.path), *whole)
-        picture, written = source._checked().picture(), 0
+        picture = source._checked().picture()
         if self.step not in (0, picture.step):
             raise ValueError(f"source: expected one at step {self.step}, got step {picture.step}")
         self._native.set_step(picture.step)
-        for t, layout in enumerate(self._layouts):
-            owned = layout.table.owned
-            for with_rows in (False, True):
-                native = source._native.view(picture, t, with_rows, owned[0], owned[-1])
-                view = View(picture.step, owned, np.zeros(0, np.uint64), layout, native)
-                arrays = [view.weights, *view.state.values()] if with_rows else []
-                history = view.last_step, view.seen
-                written += with_rows * _loading.write_rows(
-                    self._native, t, layout, view.ids, arrays, history, own_only=False
-                )
-        return written
+        return sum(
+            _loading.copy_table(source._native, picture, self._native, t, layout)
+            for t, layout in enumerate(self._layouts)
+        )
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}{', closed' * (not self._abandon.alive)})"
@@ -431,14 +395,6 @@ def _name(name: Any) -> str:
     if not isinstance(name, str) or not name.isprintable():
         raise TypeError(f"name: expected printable text, got {describe(name)}")
     return name
-
-
-def _flat_keys(name: str, keys: Any) -> np.ndarray:
-    is_ready = isinstance(keys, np.ndarray) and keys.dtype == np.uint64
-    ids = keys if is_ready else np.asarray(as_keys(name, keys))
-    if ids.ndim != 1:
-        raise ValueError(f"{name}: expected a 1-D array, got {describe(ids)}")
-    return np.ascontiguousarray(ids)
 
 
 def _abandon(native: Any, path: Path) -> None:

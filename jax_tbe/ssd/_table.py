@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from jax_tbe import _checks
 from jax_tbe._checks import describe
 from jax_tbe._keys import as_keys
+from jax_tbe.optim._optimizer import Optimizer
 from jax_tbe.ssd._engine import StoreError, engine
 
 MAX_BUCKETS = 1 << 24
@@ -167,6 +168,20 @@ class Layout:
 
 def schema_of(layouts: Sequence[Layout], seed: int) -> str:
     return json.dumps({"seed": seed, "tables": [layout.facts() for layout in layouts]})
+
+
+def layouts_of(
+    tables: Sequence[Table], optimizer: Optimizer | None, stored: str | None
+) -> list[Layout]:
+    """`tables` with that optimizer or, without one, with those of the `stored` schema."""
+    if optimizer is None:
+        return stored_layouts(tables, stored or schema_of([], 0))
+    layouts = []
+    for table, rule in zip(tables, optimizer.rule_of_each(len(tables)), strict=True):
+        shapes = rule.slot_shapes((0, table.dim)) if rule else {}
+        slots = tuple((name, len(shape) == 1) for name, shape in shapes.items())
+        layouts.append(Layout(table, rule.name if rule else None, slots))
+    return layouts
 
 
 def stored_layouts(tables: Sequence[Table], schema: str) -> list[Layout]:
