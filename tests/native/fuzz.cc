@@ -121,7 +121,7 @@ bool RunOnArrays(Request& request) {
   EXPECT(request.results == again.results, request.target, " left part of a result unwritten");
   const bool spoilt = fault.kind != FaultKind::kNone && fault.kind < FaultKind::kGradient;
   for (const Array& result : request.results) {
-    if (spoilt && result.over >= 0 && request.target == UpdateCall::kTarget)
+    if (spoilt && result.over >= 0 && result.size() > 0)
       EXPECT(result.bytes == request.operands.at(result.over).bytes, "a bad batch wrote a row");
   }
   return fault.kind != FaultKind::kNone;
