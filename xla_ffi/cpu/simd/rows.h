@@ -36,6 +36,8 @@ TBE_INLINE Floats<N> LoadUnscaled(const char* at) {
       return _mm512_maskz_permutexvar_ps(0xffff, __m512i(words >> (shifts & 31)),
                                          Codec::template Value<N>(Iota<N>() & kMask));
     }
+#else
+    if constexpr (N * Codec::kBits > 32) words = shifts < 32 ? words : Broadcast<N>(at + 4);
 #endif
     if constexpr (kLanes > 4) {
       return Codec::template Value<N>(words >> (shifts & 31) & kMask);
