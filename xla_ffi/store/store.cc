@@ -73,7 +73,8 @@ void Store::Check(Access access) const {
     throw Error(Text("the store at ", options_.path, " was opened with read_only=True"), EROFS);
   if (access != Access::kRecover && !broken_.empty()) {
     throw Error(Text("the store at ", options_.path, " stopped half way through a change (",
-                     broken_, "). Its last commit is safe: close it and open it again"));
+                     broken_,
+                     "). Its last commit is safe: close(commit=False), and open it again"));
   }
 }
 
