@@ -230,7 +230,10 @@ class Bags:
         if isinstance(self.batch_size, tuple):
             return self.batch_size
         features = (self.offsets.shape[-1] - 1) // self.batch_size if self.batch_size else 1
-        return (self.batch_size,) * features
+        limit = _checks.MAX_TABLES
+        return (self.batch_size,) * _checks.integer(
+            "the features of bags", max(features, 0), 0, limit
+        )
 
     @property
     def lengths(self) -> jax.Array:

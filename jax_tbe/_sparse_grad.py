@@ -77,6 +77,8 @@ class SparseGrad:
         _checks.integer("the terms of a SparseGrad", len(terms), 1, MAX_TABLES)
         ids = sum(term.reading.capacity for term in terms)
         _checks.integer("the ids of a SparseGrad", ids, 0, MAX_COUNT)
+        bags = sum(sum(term.reading.batch_sizes) for term in terms)
+        _checks.integer("the bags of a SparseGrad", bags, 0, MAX_COUNT)
         return cls(shapes, capacity, _guard(), tuple(terms))
 
     @classmethod

@@ -89,3 +89,8 @@ def test_a_thousand_tables():
     cases.assert_same_bits(output, values[:, 1].reshape(1, -1))
     tables, _ = cases.train_step(optimizer)(tables, optimizer.init(tables), bags, output)
     cases.assert_same_bits(np.stack(tables), values * np.float32([[1], [0]]))
+
+
+def test_too_many_features_are_refused_before_they_are_listed():
+    with pytest.raises(ValueError, match="the features of bags: expected 0 to 65535, got 70000"):
+        tbe.Bags([], np.zeros(70001, np.int32), batch_size=1)

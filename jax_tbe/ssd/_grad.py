@@ -33,6 +33,11 @@ class StoreGrad(SparseGrad):
         shapes = _with_rows(grad.shapes, 0)
         return cls(shapes, grad.capacity, grad.guard, grad.terms, store, tuple(keys))
 
+    @classmethod
+    def zeros(cls, tables: Any, capacity: int | Sequence[int]) -> SparseGrad:
+        """Refused: use `Store.zero_grad`."""
+        raise TypeError("a StoreGrad belongs to a store. Use store.zero_grad(capacity)")
+
     def _numbered(self) -> SparseGrad:
         """The same gradient of array tables, where a key's row is its first place in `keys`."""
         call = self.store.of(Kind.NUMBER, _ops.Norm(self.shapes, self.readings))

@@ -16,7 +16,6 @@ from jax.sharding import Mesh
 
 from jax_tbe import _checks
 from jax_tbe._bags import Bags
-from jax_tbe._checks import describe
 from jax_tbe._reading import Reading
 from jax_tbe.optim._optimizer import Optimizer
 from jax_tbe.ssd import _sharded_files as files
@@ -367,9 +366,7 @@ class ShardedStore(ModelCalls):
 
 
 def _checked_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"{name}: expected a directory's path, got {describe(path)}")
-    return Path(path).expanduser().resolve()
+    return Path(_checks.path(name, path)).expanduser().resolve()
 
 
 def _overlap(a: range, b: range) -> bool:

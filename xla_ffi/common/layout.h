@@ -25,6 +25,12 @@ struct IdMap {
   int64_t ids;           // The size of the id space.
   const int32_t* words;  // A row for each id; or slots of (low bits, high bits, row).
 
+  // Where the search for any id starts, for prefetching.
+  TBE_INLINE const int32_t* Start(int64_t id) const {
+    if (kind == Kind::kArray) return words + (id >= 0 && id < ids ? id : 0);
+    return words + 3 * int64_t{static_cast<uint32_t>(Mix(0, id)) & slot_mask};
+  }
+
   // The row stored for an id in [0, ids), unchecked, or -1.
   TBE_INLINE int64_t operator[](int64_t id) const {
     if (kind == Kind::kArray) return words[id];

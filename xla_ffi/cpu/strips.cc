@@ -34,6 +34,8 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
   const Batch batch = *piece.batch;
   const Table table = *piece.table;
   FaultKey fault = kNoFault;
+  constexpr int64_t kIdsAhead = 32;
+  const int64_t prefetched_until = table.pruned() ? batch.UnitStart(piece.end) - kIdsAhead : 0;
   int32_t count = out.bounds[0] = 0;
   for (int64_t u = 0; u < piece.end - piece.begin; ++u) {
     const int64_t begin = batch.UnitStart(piece.begin + u),
@@ -41,6 +43,7 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
     bool bad = false;
     int64_t removed = 0;
     for (int64_t i = begin; i < end; ++i) {
+      if (i < prefetched_until) __builtin_prefetch(table.map.Start(batch.ids[i + kIdsAhead]));
       const int64_t id = batch.ids[i], row = table.Find(id);
       out.rows[count] = table.Row(Max<int64_t>(row, 0));
       out.weights[count] = batch.Weight(i);
