@@ -7,7 +7,7 @@ that its key counts (0 and up) or does not.
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -119,8 +119,25 @@ def _on_one_device(*operands: Any, call: Call, record: bool, devices: int) -> li
         results = call.here(jax.lax.axis_index(mesh.axis_names) == 0, record, *operands)
         return jax.lax.psum(results, mesh.axis_names)
 
+    return on_each_device(body, mesh, jax.P(), operands)
+
+
+def on_each_device(
+    body: Callable[..., list[jax.Array]], mesh: Any, out_specs: Any, operands: Sequence[Any]
+) -> list[jax.Array]:
+    """`shard_map`, with whole operands.
+
+    The compiler of JAX 0.11.2 crashes on one that has an ordered effect and an unused operand. So
+    `body` must use them all, and empty ones, which XLA counts as unused, are made anew inside.
+    """
+
+    def whole(passed: list[Any]) -> list[jax.Array]:
+        pairs = zip(passed, operands, strict=True)
+        return body(*(jnp.zeros(like.shape, like.dtype) if x is None else x for x, like in pairs))
+
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*operands)
+        mapped = jax.shard_map(whole, in_specs=jax.P(), out_specs=out_specs, check_vma=False)
+        return mapped([x if x.size else None for x in operands])
 
 
 def _lower(context: Any, *operands: Any, call: Call, record: bool) -> Any:

@@ -21,7 +21,7 @@ from jax_tbe._reading import Reading, Shapes
 from jax_tbe.sharding._batch import values_are_split
 from jax_tbe.sharding._manual import manual_axes
 from jax_tbe.sharding._partition import _explicit_part
-from jax_tbe.ssd._calls import NOT_IN_SHARD_MAP, Call, Kind, store_failure
+from jax_tbe.ssd._calls import NOT_IN_SHARD_MAP, Call, Kind, on_each_device, store_failure
 from jax_tbe.ssd._sharded_group import Group
 from jax_tbe.ssd._sharded_keys import are_owned
 from jax_tbe.ssd._table import Table
@@ -57,16 +57,10 @@ class ShardedCall(Call):
 
     def program(self, devices: int, record: bool) -> Callable[..., list[jax.Array]]:
         def run(*operands: Any) -> list[jax.Array]:
-            mesh = self.group.mesh.abstract_mesh
-            with jax.sharding.use_abstract_mesh(mesh):
-                return jax.shard_map(
-                    lambda *operands: _Device(self, record).run(list(operands)),
-                    in_specs=PartitionSpec(),
-                    out_specs=self._specs(),
-                    check_vma=False,
-                )(*operands)
+            return _Device(self, record).run(list(operands))
 
-        return run
+        mesh, specs = self.group.mesh.abstract_mesh, self._specs()
+        return lambda *operands: on_each_device(run, mesh, specs, operands if self.op else ())
 
     @property
     def is_split(self) -> bool:
