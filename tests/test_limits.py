@@ -34,8 +34,8 @@ def trace(*, tables=1, features=1, rows=3, dim=2, ids=4, batch=1, terms=1):
     ("name", "most", "others", "message"),
     [
         ("tables", MOST_TABLES, {}, r"len\(tables\): expected 1 to 65535, got 65536"),
-        ("features", MOST_TABLES, {}, r"expected 1 to 65535, got 65536"),
-        ("rows", MOST_COUNT, {}, r"tables\[0\]: expected at most 2147483646 rows"),
+        ("features", MOST_TABLES, {}, r"features of bags: expected 0 to 65535, got 65536"),
+            ("rows", MOST_COUNT, {}, r"tables\[0\]: expected at most 2147483646 rows"),
         ("dim", MOST_DIM, {}, r"tables\[0\]: .* a dim from 1 to 1048576"),
         ("ids", MOST_COUNT, {}, "ids: expected at most 2147483646, got 2147483647"),
         ("ids", MOST_COUNT // 2, {"terms": 2}, "ids of a SparseGrad: expected 0 to 2147483646"),
@@ -89,8 +89,3 @@ def test_a_thousand_tables():
     cases.assert_same_bits(output, values[:, 1].reshape(1, -1))
     tables, _ = cases.train_step(optimizer)(tables, optimizer.init(tables), bags, output)
     cases.assert_same_bits(np.stack(tables), values * np.float32([[1], [0]]))
-
-
-def test_too_many_features_are_refused_before_they_are_listed():
-    with pytest.raises(ValueError, match="the features of bags: expected 0 to 65535, got 70000"):
-        tbe.Bags([], np.zeros(70001, np.int32), batch_size=1)

@@ -29,6 +29,15 @@ def keyed(case):
     return tbe.Bags(tbe.ssd.keys(case.ids), case.offsets, case.weights, batch_size=case.sizes)
 
 
+@pytest.fixture
+def on_the_cpu():
+    """A store always runs the CPU's kernels, and other platforms round differently."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.host_only
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("number", range(len(cases.OPTIMIZERS)))
 def test_any_cache_gives_the_bits_of_array_tables(number, tmp_path):
     name, settings = cases.OPTIMIZERS[number]

@@ -18,7 +18,18 @@ class Index {
   int64_t bytes() const { return pages_.bytes(); }
 
   // 0 if the key is absent.
-  uint64_t Find(uint64_t key) const { return capacity_ ? Probe(key)->value : 0; }
+  uint64_t Find(uint64_t key) const {
+    // Most keys lie in their first few cells, which are searched with no branch to mispredict.
+    if (const int64_t home = Home(key); home + kNear <= capacity_) {
+      const Cell* const cells = pages_.As<Cell>() + home;
+      uint64_t value = 0;
+#pragma GCC unroll 4
+      for (int i = 0; i < kNear; ++i) value |= cells[i].value & -uint64_t{cells[i].key == key};
+      if (value != 0) [[likely]]
+        return value;
+    }
+    return capacity_ ? Probe(key)->value : 0;
+  }
 
   // Makes room for `more` new keys.
   void Reserve(int64_t more);
@@ -43,12 +54,12 @@ class Index {
   // Calls fn(i) for each i in [0, count), with the cell of key(i) already on its way from memory.
   template <class Key, class Fn>
   TBE_INLINE void Each(int64_t count, Key&& key, Fn&& fn) const {
-    constexpr int64_t kAhead = 24;
+    constexpr int64_t kAhead = 48;
     for (int64_t i = -kAhead; i < count; ++i) {
       if (i + kAhead < count && capacity_) {
         const Cell* const cell = pages_.As<Cell>() + Home(key(i + kAhead));
         __builtin_prefetch(cell);
-        __builtin_prefetch(cell + 2);
+        __builtin_prefetch(cell + kNear - 1);
       }
       if (i >= 0) fn(i);
     }
@@ -58,6 +69,7 @@ class Index {
   struct Cell {
     uint64_t key, value;
   };
+  static constexpr int kNear = 4;
 
   // Rises with the hash whatever the capacity, so a rebuild reads and writes in order.
   int64_t Home(uint64_t key) const {

@@ -15,7 +15,7 @@ bool IsLine(int32_t line) { return line >= 0 && line < kMissed; }
 // Calls fn(line) for each line of a request, with later ones on their way from memory.
 template <class Fn>
 void EachLine(const Cache& cache, const Request& request, Fn&& fn) {
-  constexpr int64_t kAhead = 24;
+  constexpr int64_t kAhead = 48;
   const int32_t* const lines = request.lines;
   for (int64_t i = 0; i < request.count; ++i) {
     if (i + kAhead < request.count && IsLine(lines[i + kAhead]))
