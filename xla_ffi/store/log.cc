@@ -7,6 +7,7 @@
 #include "xla_ffi/store/error.h"
 #include "xla_ffi/store/file.h"
 #include "xla_ffi/store/index.h"
+#include "xla_ffi/store/own_threads.h"
 
 #ifndef TBE_LEAST_SEGMENT_BYTES  // Tests make it small, to reclaim often.
 #define TBE_LEAST_SEGMENT_BYTES (8 << 20)
@@ -27,7 +28,22 @@ constexpr int64_t kIgnoredWaste = kLeastSegmentBytes / 128;
 // Each opening of a store starts a segment, so small ones are merged.
 constexpr int64_t kSmallSegmentBytes = kLeastSegmentBytes / 4, kMostSmallSegments = 16;
 
-constexpr int64_t kWriteBytes = 256 << 10;  // Packed and written while it is in the CPU's cache.
+constexpr int64_t kWriteBytes = 768 << 10;  // Packed and written while it is in the CPU's cache.
+constexpr int64_t kSharedWriteBytes = kLeastSegmentBytes / 8;  // Worth starting a thread for.
+
+template <class Pack>
+void PackRows(const Extent& extent, std::span<const Entry> entries, Pack&& pack) {
+  const int64_t each = extent.files->record_bytes();
+  const int64_t step = std::min(kWriteBytes / each + 1, extent.count);
+  const cpu::Array<char> records(step * each);
+  for (int64_t begin = 0; begin < extent.count; begin += step) {
+    const int64_t count = std::min(step, extent.count - begin);
+    for (int64_t i = 0; i < count; ++i) pack(begin + i, &records[i * each]);
+    for (int64_t i = 0; i < count; ++i)
+      Seal(entries[begin + i].key, &records[i * each], extent.files->row_bytes);
+    extent.WriteRows(&records[0], begin, begin + count);
+  }
+}
 
 }  // namespace
 
@@ -95,23 +111,21 @@ std::vector<Location> Log::Append(std::span<const Entry> entries,
   std::vector<Location> locations;
   locations.reserve(entries.size());
   while (locations.size() < entries.size()) {
-    const int64_t done = locations.size();
-    const Extent extent = Reserve(Writer::kCaller, pack != nullptr, entries.size() - done);
-    if (const int64_t each = extent.files->record_bytes(); each > 0) {
-      // One thread, since the system lets only one write to a file at a time, and the rest spin.
-      const int64_t step = std::min(kWriteBytes / each + 1, extent.count);
-      const cpu::Array<char> records(step * each);
-      for (int64_t begin = 0; begin < extent.count; begin += step) {
-        const int64_t count = std::min(step, extent.count - begin), first = done + begin;
-        for (int64_t i = 0; i < count; ++i) pack(first + i, &records[i * each]);
-        for (int64_t i = 0; i < count; ++i)
-          Seal(entries[first + i].key, &records[i * each], row_bytes_);
-        extent.WriteRows(&records[0], begin, begin + count);
-      }
+    const int64_t done = locations.size(), left = entries.size() - done;
+    const bool shared = pack && left > 1 && left * row_bytes_ >= kSharedWriteBytes;
+    std::vector<Extent> extents{Reserve(Writer::kCaller, pack != nullptr, left / (1 + shared))};
+    if (shared) extents.push_back(Reserve(Writer::kHelper, true, left - left / 2));
+    const auto first_of = [&](size_t e) { return done + (e == 0 ? 0 : extents[0].count); };
+    OwnThreads().Run(extents.size(), [&](int64_t e) {
+      const auto own = entries.subspan(first_of(e), extents[e].count);
+      if (pack)
+        PackRows(extents[e], own, [&](int64_t i, char* row) { pack(first_of(e) + i, row); });
+      extents[e].WriteEntries(own);
+    });
+    for (size_t e = 0; e < extents.size(); ++e) {
+      Extend(extents[e], entries.subspan(first_of(e), extents[e].count));
+      for (int64_t i = 0; i < extents[e].count; ++i) locations.push_back(extents[e].first + i);
     }
-    extent.WriteEntries(entries.subspan(done, extent.count));
-    Extend(extent, entries.subspan(done, extent.count));
-    for (int64_t i = 0; i < extent.count; ++i) locations.push_back(extent.first + i);
   }
   return locations;
 }

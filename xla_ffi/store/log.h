@@ -21,7 +21,8 @@ struct Extent {
 class Log {
  public:
   // Rows that outlive a segment tend to last, so the reclaimer keeps them in segments of their own.
-  enum class Writer { kCaller, kReclaimer };
+  // A file takes one write at a time, so a caller with much to write has a helper with another.
+  enum class Writer { kCaller, kHelper, kReclaimer };
 
   Log(std::string directory, int64_t row_bytes, Segments segments);
 
@@ -37,8 +38,8 @@ class Log {
   // Takes in an extent that has been written. Its records start dead.
   void Extend(const Extent& extent, std::span<const Entry> entries);
 
-  // Writes records, which start dead, and returns where. Without pack(i, row),
-  // the records have no rows.
+  // Writes records, which start dead, and returns where. pack(i, row) may run on any thread;
+  // without it, the records have no rows.
   std::vector<Location> Append(std::span<const Entry> entries,
                                const std::function<void(int64_t, char*)>& pack);
 
@@ -69,7 +70,7 @@ class Log {
   Segments segments_;
   // By writer, and by whether it has rows. A segment from before this log is never among them: a
   // snapshot may share its files and own what follows its last record.
-  int64_t open_[2][2] = {{kNone, kNone}, {kNone, kNone}};
+  int64_t open_[3][2] = {{kNone, kNone}, {kNone, kNone}, {kNone, kNone}};
   int64_t bytes_ = 0, bytes_written_ = 0;
 };
 

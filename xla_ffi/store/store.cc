@@ -1,29 +1,12 @@
 // Opening, committing and closing. session.cc and background.cc have the rest of Store.
 #include "xla_ffi/store/store.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cerrno>
 
 #include "xla_ffi/store/error.h"
 
 namespace tbe::store {
-
-const cpu::Threads& OwnThreads() {
-  static const auto& threads = *new cpu::Threads(
-      [] {
-        cpu_set_t cores;
-        return sched_getaffinity(0, sizeof cores, &cores) ? 1 : std::min(CPU_COUNT(&cores), 16);
-      }(),
-      [](std::function<void()> task) {
-        try {
-          std::thread(std::move(task)).detach();
-        } catch (const std::system_error&) {  // The caller does the work.
-        }
-      });
-  return threads;
-}
 
 Store::Store(Options options) : options_(std::move(options)) {
   const Manifest empty{options_.schema, 0, std::vector<Segments>(options_.shapes.size())};

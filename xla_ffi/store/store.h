@@ -10,14 +10,12 @@
 
 #include "xla_ffi/store/directory.h"
 #include "xla_ffi/store/fair_mutex.h"
+#include "xla_ffi/store/own_threads.h"
 #include "xla_ffi/store/recorded.h"
 #include "xla_ffi/store/table.h"
 #include "xla_ffi/store/view.h"
 
 namespace tbe::store {
-
-// For work outside XLA: a thread for each core, started when there is a task.
-const cpu::Threads& OwnThreads();
 
 struct Options {
   std::string path;
