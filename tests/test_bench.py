@@ -56,3 +56,22 @@ def test_programs_write_a_table_and_json(program, tmp_path):
     (row,) = json.loads(path.read_text())["rows"]
     assert row["case"] == "small"
     assert set(row["timings"]) == {"jax_tbe", "jax"}
+
+
+def test_the_chart_takes_each_case_against_its_fastest_peer():
+    from bench.all import ratios_to_the_fastest
+
+    table = (
+        "int8 small   *0.015  14.6  24%  0.031 (1.99x)  0.051 (3.29x)\n"
+        "uniform       5.217  32.8  79%              -  4.730 (0.91x)\n"
+        "geometric mean                        (2.57x)        (1.22x)\n"
+    )
+    assert ratios_to_the_fastest(table) == {"int8 small": 1.99, "uniform": 0.91}
+
+
+@pytest.mark.subprocess
+def test_the_store_benchmark_cleans_up_after_itself(tmp_path):
+    flags = "--rows=3000", "--peers=", f"--directory={tmp_path}", f"--json={tmp_path / 'out'}"
+    cases.run_python("-m", "bench.ssd", *flags)
+    (path,) = tmp_path.iterdir()
+    assert len(json.loads(path.read_text())["jax_tbe"]) == 4

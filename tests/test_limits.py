@@ -35,7 +35,7 @@ def trace(*, tables=1, features=1, rows=3, dim=2, ids=4, batch=1, terms=1):
     [
         ("tables", MOST_TABLES, {}, r"len\(tables\): expected 1 to 65535, got 65536"),
         ("features", MOST_TABLES, {}, r"features of bags: expected 0 to 65535, got 65536"),
-            ("rows", MOST_COUNT, {}, r"tables\[0\]: expected at most 2147483646 rows"),
+        ("rows", MOST_COUNT, {}, r"tables\[0\]: expected at most 2147483646 rows"),
         ("dim", MOST_DIM, {}, r"tables\[0\]: .* a dim from 1 to 1048576"),
         ("ids", MOST_COUNT, {}, "ids: expected at most 2147483646, got 2147483647"),
         ("ids", MOST_COUNT // 2, {"terms": 2}, "ids of a SparseGrad: expected 0 to 2147483646"),
