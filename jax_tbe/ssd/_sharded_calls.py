@@ -186,7 +186,13 @@ class _Device:
         group, tables = self.call.group, self.call.tables
         if group.size == 1:
             return ids
-        mine = are_owned([t.shard(group.rank, group.size) for t in tables], reading, offsets, keys)
+        # Every process must compile the same program, or XLA may order its collectives otherwise.
+        branches = [
+            functools.partial(are_owned, [t.shard(rank, group.size) for t in tables], reading)
+            for rank in range(group.size)
+        ]
+        rank = jnp.argmax(self.index == self.leaders.astype(np.int32))  # Only leaders use the ids.
+        mine = jax.lax.switch(rank, branches, offsets, keys)
         others = are_owned(tables, reading, offsets, keys) & ~mine
         return jnp.where(others & (ids >= 0), PADDING_ID, ids)
 
