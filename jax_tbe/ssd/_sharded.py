@@ -7,8 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from jax_tbe.optim._optimizer import Optimizer
 from jax_tbe.ssd import _sharded_files as files
 from jax_tbe.ssd._calls import Call, Kind
 from jax_tbe.ssd._engine import StoreError
+from jax_tbe.ssd._handle import Handle, checked_path
 from jax_tbe.ssd._model import ModelCalls
 from jax_tbe.ssd._sharded_calls import DRIFT, ShardedCall
 from jax_tbe.ssd._sharded_group import Group
@@ -28,7 +28,7 @@ from jax_tbe.ssd._store import _NO_LIMIT, Stats, Store, _name
 from jax_tbe.ssd._table import Table, checked_tables
 
 
-class ShardedStore(ModelCalls):
+class ShardedStore(ModelCalls, Handle):
     """A `Store` over all processes of a mesh, each of which keeps a range of the buckets.
 
     Bags come from `sharding.global_bags`, and outputs are split by example. Every process must
@@ -62,7 +62,7 @@ class ShardedStore(ModelCalls):
         self._closed = self._mixed = False
 
         def look() -> list[str]:
-            self.path, self.tables = _checked_path("path", path), checked_tables(tables)
+            self.path, self.tables = checked_path("path", path), checked_tables(tables)
             for t, table in enumerate(self.tables):
                 if len(table.owned) < group.size:
                     raise ValueError(
@@ -147,20 +147,6 @@ class ShardedStore(ModelCalls):
         finally:
             self.local.close(commit=False)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            self.close(commit=kind is None)
-        finally:
-            self.close(commit=False)
-
     def snapshot(self, name: str) -> None:
         """Commits, and keeps that commit under a new name in every store."""
 
@@ -229,7 +215,7 @@ class ShardedStore(ModelCalls):
         def find() -> None:
             if isinstance(source, Store):
                 return openers.append(lambda: contextlib.nullcontext(source))
-            path = _checked_path("source", source)
+            path = checked_path("source", source)
             count = files.store_count(path)
             if count is None or path == self.path:
                 raise StoreError(errno.ENOENT, f"source: expected another ShardedStore, got {path}")
@@ -363,10 +349,6 @@ class ShardedStore(ModelCalls):
             if total == rows:
                 break
         return count_from(least)
-
-
-def _checked_path(name: str, path: Any) -> Path:
-    return Path(_checks.path(name, path)).expanduser().resolve()
 
 
 def _overlap(a: range, b: range) -> bool:

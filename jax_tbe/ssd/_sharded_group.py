@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_tbe._checks import describe, is_traced
+from jax_tbe._checks import describe
 from jax_tbe._faults import BadValueError, wait_for_dispatched_work
 from jax_tbe.ssd._engine import StoreError
+from jax_tbe.ssd._handle import refuse_under_jit
 
 # Another process's error is raised here as the first of these that it is, or else as the last.
 _ERRORS = BadValueError, ValueError, TypeError, MemoryError, StoreError
@@ -54,11 +55,7 @@ class Group:
           what: the call and its arguments, which must be the same in all.
           action: is run once all dispatched steps have been.
         """
-        if is_traced(jax.lax.neg(np.int32(0))):
-            raise TypeError(
-                "of a ShardedStore's calls, only lookup, sparse_vjp and apply work under jit. This "
-                "one would run once, while the function is traced: call it outside"
-            )
+        refuse_under_jit("ShardedStore")
         digest = hashlib.sha256(ascii(what).encode()).hexdigest()[:16]
         try:
             wait_for_dispatched_work()

@@ -6,8 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from jax_tbe._keys import Keys
 from jax_tbe.optim._optimizer import Optimizer
 from jax_tbe.ssd import _loading
 from jax_tbe.ssd._engine import StoreError, as_parts, engine
+from jax_tbe.ssd._handle import Handle, checked_path, refuse_under_jit
 from jax_tbe.ssd._model import ModelCalls
 from jax_tbe.ssd._table import (
     Table,
@@ -84,7 +84,7 @@ class Stats(NamedTuple):
         return self.hits / max(self.hits + self.misses, 1)
 
 
-class Store(ModelCalls):
+class Store(ModelCalls, Handle):
     """Tables with a row for every 64-bit key, in a directory, behind a cache in memory.
 
     `lookup`, `sparse_vjp` and `apply` also work under `jit`. The other calls do not, and all but
@@ -115,7 +115,7 @@ class Store(ModelCalls):
     ) -> None:
         if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"optimizer: expected one of jax_tbe.optim, got {describe(optimizer)}")
-        self.path = Path(_checks.path("path", path)).expanduser().resolve()
+        self.path = checked_path("path", path)
         self.tables, self.optimizer = checked_tables(tables), optimizer
         self.seed = _checks.integer("seed", seed, 0, 2**64 - 1)
         self.read_only = bool(read_only)
@@ -191,20 +191,6 @@ class Store(ModelCalls):
         self._native.close()
         with contextlib.suppress(*(() if commit else (BadValueError, StoreError, MemoryError))):
             self._native.raise_recorded()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            self.close(commit=kind is None)
-        finally:
-            self.close(commit=False)
 
     def snapshot(self, name: str) -> None:
         """Commits, and keeps that commit under a new name. No row is copied."""
@@ -371,11 +357,7 @@ class Store(ModelCalls):
 
     def _settled(self) -> Any:
         """The native store, once every dispatched step has run."""
-        if _checks.is_traced(jax.lax.neg(np.int32(0))):
-            raise TypeError(
-                "of a Store's calls, only lookup, sparse_vjp and apply work under jit. This one "
-                "would run once, while the function is traced: call it outside"
-            )
+        refuse_under_jit("Store")
         wait_for_dispatched_work()
         return self._native
 
