@@ -20,12 +20,12 @@ inline constexpr int kLookAhead = 128;
 // Rows to pool, already checked: table rows going forward, cotangent rows going backward.
 // Unit u pools rows [bounds[u], bounds[u + 1]).
 struct Strip {
-  const char* const* rows;
-  const float* weights;   // One a row.
-  const int32_t* places;  // One a row: its place among the ids, counting padding. May be null.
-  const int32_t* starts;  // One a unit: the place of its first id.
-  const int32_t* bounds;
-  const float* scales;  // One a unit; NaN for a unit with a bad id.
+  const char* const* rows{};
+  const float* weights{};   // One a row.
+  const int32_t* places{};  // One a row: its place among the ids, counting padding. May be null.
+  const int32_t* starts{};  // One a unit: the place of its first id.
+  const int32_t* bounds{};
+  const float* scales{};  // One a unit; NaN for a unit with a bad id.
   int64_t units;
   int dim;
   bool singles = false;  // Each unit is known to have one row, and a scale of 1.
@@ -60,6 +60,22 @@ struct alignas(8) Entry {
   uint32_t row, source;
 };
 
+// Where each source of a table's entries is.
+struct Sources {
+  // Null for the usual table, where source s is the unscaled cotangent at first + s * stride.
+  const Source* listed;
+  const char* first;
+  int64_t stride;
+};
+
+// The entries that stand for a strip's rows when some batch is max-pooled.
+struct Contest {
+  const Batch* batches;
+  const Source* sources;
+  const Entry* entries;
+  int64_t count;
+};
+
 // The gradients of some of a table's rows.
 struct RowGradients {
   const uint32_t* rows;  // With kLookAhead more, to prefetch.
@@ -85,6 +101,10 @@ using PoolFn = void (*)(const Strip& strip, Values out);
 
 struct Kernels {
   const char* name;
+  // Whether no value is less than the one before it. The first exists, and is not negative.
+  bool (*never_fall)(Indices values, int64_t count);
+  // Whether each of `count` ids is padding, or one of `rows`.
+  bool (*all_valid)(Indices ids, int64_t first, int64_t count, int64_t rows);
   // Writes the addresses of `count` ids' rows. Returns false if any id is not in the table.
   bool (*list_rows)(Indices ids, int64_t first, int64_t count, const Table& table,
                     const char** rows);
@@ -94,6 +114,11 @@ struct Kernels {
   // `source`, one for each unit. Returns false if any id is not in the table: those get row `rows`.
   bool (*list_entries)(const Batch& batch, int64_t begin, int64_t end, int64_t rows,
                        uint32_t source, Entry* entries);
+  // Writes each distinct row of some sorted entries, and the place of its first. Returns how many.
+  int64_t (*list_runs)(const Entry* entries, int64_t count, uint32_t* rows, int32_t* bounds);
+  // Writes each entry's cotangent and, if the sources are listed, its scale.
+  void (*list_terms)(const Entry* entries, int64_t count, Sources sources, const char** terms,
+                     float* weights);
   // For the three that pool, a quantized dim must be at least 4, and fill its last byte.
   // Writes each unit's weighted and scaled sum.
   PoolFn (*select_pool)(Format rows, int dim);
@@ -103,10 +128,9 @@ struct Kernels {
   void (*pool_max)(const Strip& strip, Format rows, Values out, int32_t* winners);
   // Writes each row's dot product with its unit's cotangent, times the unit's scale.
   void (*dot)(const Strip& strip, Format rows, Values cotangent, float* out);
-  // Sums entries into out[dim]. Those of max-pooled batches get only the columns that they won.
-  // Prefetches for the entries up to `last`.
-  void (*sum_winners)(const Batch* batches, const Source* sources, const Entry* begin,
-                      const Entry* end, const Entry* last, int dim, float* out);
+  // Writes each unit's sum to out[units, dim]. Entries of max-pooled batches count only in the
+  // columns that they won.
+  void (*sum_winners)(const Contest& contest, const Strip& strip, float* out);
   UpdateFn (*select_update)(Format table, int optimizer);
   // Null if the rows are too wide.
   SumAndUpdateFn (*select_sum_and_update)(int dim);

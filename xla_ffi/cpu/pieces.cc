@@ -6,28 +6,17 @@ namespace tbe::cpu {
 namespace {
 
 constexpr int64_t kLeastPieceBytes = 512 << 10, kMostPieceBytes = 8 << 20;
-constexpr int64_t kMostPieceRows =
-    8192;  // So that a piece's strip stays in the second-level cache.
 
 // Each id reads a row and each unit writes one.
 int64_t RowsBefore(const Batch& batch, int64_t unit) { return batch.UnitStart(unit) + unit; }
-
-template <class T>
-bool NeverFall(const void* data, int64_t count) {
-  const T* values = static_cast<const T*>(data);
-  T falls = 0;  // No early exit, so that the loop is vectorized.
-  for (int64_t i = 1; i < count; ++i) falls |= values[i] < values[i - 1];
-  return !falls;
-}
 
 }  // namespace
 
 FaultKey CheckOffsets(const Call& call) {
   for (size_t b = 0; b < call.batches.size(); ++b) {
     const Batch& batch = call.batches[b];
-    const auto never_fall = batch.offsets.wide ? NeverFall<int64_t> : NeverFall<int32_t>;
     if (batch.OffsetIsValid(0) && batch.OffsetIsValid(batch.bags) &&
-        never_fall(batch.offsets.data, batch.bags + 1)) {
+        ActiveKernels().never_fall(batch.offsets, batch.bags + 1)) {
       continue;
     }
     for (int64_t i = 0; i <= batch.bags; ++i) {

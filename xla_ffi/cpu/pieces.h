@@ -8,6 +8,9 @@
 
 namespace tbe::cpu {
 
+// Unless one bag has more. With this many, a piece's strip stays in the second-level cache.
+inline constexpr int64_t kMostPieceRows = 8192;
+
 // Some consecutive units of one feature.
 struct Piece {
   const Batch* batch;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "xla_ffi/cpu/strips.h"
 #include "xla_ffi/cpu/table_ids.h"
@@ -22,10 +23,9 @@ class RowTerms {
   int64_t Update(const Table& table, const Training& training, const Step& step) const;
 
  private:
-  void Finish(int64_t rows, int dim);
+  void RepeatLast(int64_t rows);
 
-  const Batch* const masked_ = nullptr;  // Set if a term may count only in some columns.
-  const SortedIds ids_{};
+  std::optional<Contest> contest_;  // If it is set, the strip has only its bounds.
   const Format format_;
   const StripStorage storage_;
   const Array<uint32_t> rows_;

@@ -1,10 +1,23 @@
 #include "xla_ffi/cpu/strips.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 namespace tbe::cpu {
 namespace {
+
+// Writes to `room` only if there are more than the shared ones.
+const float* Ones(float* room, int64_t count) {
+  static constexpr auto kOnes = [] {
+    std::array<float, kMostPieceRows> ones;
+    ones.fill(1.0f);
+    return ones;
+  }();
+  if (count <= kMostPieceRows) return kOnes.data();
+  std::fill_n(room, count, 1.0f);
+  return room;
+}
 
 // The usual case, where the table holds every id. Returns whether each unit has one.
 bool ListUnits(const Piece& piece, const StripStorage& out) {
@@ -19,14 +32,8 @@ bool ListUnits(const Piece& piece, const StripStorage& out) {
   if (batch.pooling == Pooling::kMean) {
     for (int64_t u = 0; u < units; ++u)
       out.scales[u] = batch.Scale(out.bounds[u + 1] - out.bounds[u]);
-  } else {
-    std::fill_n(out.scales, units, 1.0f);
   }
-  if (batch.weights) {
-    std::copy_n(batch.weights + piece.first_id(), piece.id_count(), out.weights);
-  } else {
-    std::fill_n(out.weights, piece.id_count(), 1.0f);
-  }
+  if (batch.weights) std::copy_n(batch.weights + piece.first_id(), piece.id_count(), out.weights);
   return singles;
 }
 
@@ -108,10 +115,11 @@ void StripStorage::PrefetchFirst(int64_t count, int64_t row_bytes) const {
     Prefetch(rows[i], Min<int64_t>(row_bytes, 4096));
 }
 
-Strip StripStorage::Finish(int64_t units, int dim) const {
+Strip StripStorage::Finish(int64_t units, int dim, Filled filled) const {
   const int64_t count = bounds[units];
   std::fill_n(&rows[count], kLookAhead, count ? rows[count - 1] : nullptr);
-  return {rows, weights, nullptr, bounds, bounds, scales, units, dim};
+  return {rows,   filled.weights ? weights : Ones(weights, count), nullptr, bounds,
+          bounds, filled.scales ? scales : Ones(scales, units),    units,   dim};
 }
 
 PieceStrip::PieceStrip(const Piece& piece) : storage(piece.id_count(), piece.end - piece.begin) {
@@ -122,7 +130,9 @@ PieceStrip::PieceStrip(const Piece& piece) : storage(piece.id_count(), piece.end
   if (!all) fault = ListHeld(piece, storage);
   storage.PrefetchFirst(all ? count : storage.bounds[piece.end - piece.begin], table.row_bytes);
   const bool singles = all && ListUnits(piece, storage);
-  strip = storage.Finish(piece.end - piece.begin, table.dim);
+  strip = storage.Finish(piece.end - piece.begin, table.dim,
+                         {.weights = !all || piece.batch->weights,
+                          .scales = !all || piece.batch->pooling == Pooling::kMean});
   strip.singles = singles;
   if (all) return;
   strip.places = storage.places;

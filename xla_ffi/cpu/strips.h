@@ -17,8 +17,12 @@ class StripStorage {
   // Asks for the first of `count` rows. The kernels prefetch only those after them.
   void PrefetchFirst(int64_t count, int64_t row_bytes) const;
 
-  // Once the arrays are filled in: adds the look-ahead rows and returns the strip.
-  Strip Finish(int64_t units, int dim) const;
+  // Once the arrays are filled in: adds the look-ahead rows and returns the strip. Weights and
+  // scales that were not filled in are ones.
+  struct Filled {
+    bool weights = false, scales = false;
+  };
+  Strip Finish(int64_t units, int dim, Filled filled) const;
 
   const char** const rows;
   float *const weights, *const scales;

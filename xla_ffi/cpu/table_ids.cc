@@ -1,28 +1,12 @@
 #include "xla_ffi/cpu/table_ids.h"
 
 #include <algorithm>
-#include <type_traits>
 #include <utility>
 
 #include "xla_ffi/cpu/sort.h"
 
 namespace tbe::cpu {
 namespace {
-
-// Whether each id is padding or a row. It has no early exit, so that the loop is vectorized.
-template <class Id>
-bool AllValid(const Piece& piece) {
-  using Unsigned = std::make_unsigned_t<Id>;
-  const Id* const ids = static_cast<const Id*>(piece.batch->ids.data) + piece.first_id();
-  const auto rows = static_cast<Unsigned>(piece.table->rows);
-  Unsigned signs = 0;
-  for (int64_t i = 0, count = piece.id_count(); i < count; ++i) {
-    const Unsigned above_padding =
-        static_cast<Unsigned>(ids[i]) - static_cast<Unsigned>(kPaddingId);
-    signs |= above_padding | (rows - above_padding);
-  }
-  return static_cast<Id>(signs) >= 0;
-}
 
 bool HasSourceForEachId(const Batch& batch) {
   return batch.weights || batch.pooling == Pooling::kMax;
@@ -83,7 +67,8 @@ int64_t ListEntries(const Piece& piece, uint32_t first_source, Entry* entries) {
 
 FaultKey CheckIds(const Piece& piece) {
   const Batch& batch = *piece.batch;
-  if (batch.skip_bad_ids || (batch.ids.wide ? AllValid<int64_t> : AllValid<int32_t>)(piece))
+  if (batch.skip_bad_ids ||
+      ActiveKernels().all_valid(batch.ids, piece.first_id(), piece.id_count(), piece.table->rows))
     return kNoFault;
   for (int64_t i = piece.first_id(), end = i + piece.id_count(); i < end; ++i) {
     if (!piece.table->Holds(batch.ids[i]) && batch.Rejects(batch.ids[i])) return piece.BadId(i);
@@ -128,7 +113,7 @@ SortedIds TableIds::Sort(char* lists, char* spare, bool spare_stays, const Threa
                             static_cast<uint32_t>(piece.table->rows - 1), threads);
   if (sorted != entries && !spare_stays) sorted = std::copy_n(sorted, total, entries) - total;
   const char* const first = Cotangent(piece, piece.begin);
-  return {{sorted, total}, sources, first, Cotangent(piece, piece.begin + 1) - first};
+  return {{sorted, total}, {sources, first, Cotangent(piece, piece.begin + 1) - first}};
 }
 
 }  // namespace tbe::cpu

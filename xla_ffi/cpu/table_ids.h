@@ -16,12 +16,9 @@ FaultKey CheckIds(const Piece& piece);
 // Ascending by row; one row's entries are in the order of batch and position.
 struct SortedIds {
   std::span<Entry> entries;
-  // Null for the usual table, where source s is the unscaled cotangent at first + s * stride.
-  const Source* sources;
-  const char* first;
-  int64_t stride;
+  Sources sources;
 
-  SortedIds Only(std::span<Entry> some) const { return {some, sources, first, stride}; }
+  SortedIds Only(std::span<Entry> some) const { return {some, sources}; }
 };
 
 class TableIds {

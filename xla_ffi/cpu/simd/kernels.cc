@@ -15,9 +15,13 @@ namespace tbe::cpu {
 
 extern constinit const Kernels TBE_KERNELS = {
     .name = TBE_ISA_NAME,
+    .never_fall = NeverFall,
+    .all_valid = AllValid,
     .list_rows = ListRows,
     .list_bounds = ListBounds,
     .list_entries = ListEntries,
+    .list_runs = ListRuns,
+    .list_terms = ListTerms,
     .select_pool = SelectPool,
     .select_singles = SelectSingles,
     .pool_max = PoolMax,

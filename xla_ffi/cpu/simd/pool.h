@@ -202,46 +202,47 @@ void Dot(const Strip& strip, Format rows, Values cotangent, float* out) {
 }
 
 template <class Codec, int N, int K>
-void SumWinnersOf(const Batch* batches, const Source* sources, const Entry* begin, const Entry* end,
-                  const Entry* last, int dim, float* out) {
+void SumWinnersOf(const Contest contest, const Strip strip, float* out) {
   constexpr int64_t kBytes = sizeof(typename Codec::Stored), kEntriesAhead = 16;
+  const auto source_of = [&](int64_t i) TBE_LAMBDA {
+    return contest.sources + contest.entries[Min(i, contest.count - 1)].source;
+  };
   const auto winners_of = [&](const Source& source) TBE_LAMBDA {
-    const Batch& batch = batches[source.batch];
+    const Batch& batch = contest.batches[source.batch];
     return batch.winners ? batch.winners + (source.cotangent - batch.values) / kBytes : nullptr;
   };
-  for (int column = 0; column < dim; column += N * K) {
-    Floats<N> sums[K] = {};
-    const auto each = [&](auto fn) TBE_LAMBDA {
+  for (int64_t unit = 0; unit < strip.units; ++unit, out += strip.dim) {
+    for (int column = 0; column < strip.dim; column += N * K) {
+      Floats<N> sums[K] = {};
+      const auto each = [&](auto fn) TBE_LAMBDA {
 #pragma GCC unroll 4
-      for (int k = 0; k < K; ++k) fn(sums[k], Min(column + k * N, dim - N));
-    };
-    for (const Entry* at = begin; at < end; ++at) {
-      __builtin_prefetch(sources + at[Min<int64_t>(2 * kEntriesAhead, last - at)].source);
-      const Source& later = sources[at[Min<int64_t>(kEntriesAhead, last - at)].source];
-      PrefetchFixed<N * K * kBytes>(later.cotangent + column * kBytes);
-      if (const int32_t* winners = winners_of(later))
-        PrefetchFixed<N * K * sizeof(int32_t)>(reinterpret_cast<const char*>(winners + column));
-      const Source source = sources[at->source];
-      const int32_t* const winners = winners_of(source);
-      each([&](Floats<N>& sum, int first) TBE_LAMBDA {
-        const Floats<N> x = Load<Codec, N>(source.cotangent, first);
-        if (winners) {
-          sum += Read<Ints<N>>(winners + first) == source.place ? x : Floats<N>{};
-        } else {
-          sum += source.scale * x;
-        }
-      });
+        for (int k = 0; k < K; ++k) fn(sums[k], Min(column + k * N, strip.dim - N));
+      };
+      for (int64_t i = strip.bounds[unit], end = strip.bounds[unit + 1]; i < end; ++i) {
+        __builtin_prefetch(source_of(i + 2 * kEntriesAhead));
+        const Source& later = *source_of(i + kEntriesAhead);
+        PrefetchFixed<N * K * kBytes>(later.cotangent + column * kBytes);
+        if (const int32_t* winners = winners_of(later))
+          PrefetchFixed<N * K * sizeof(int32_t)>(reinterpret_cast<const char*>(winners + column));
+        const Source source = *source_of(i);
+        const int32_t* const winners = winners_of(source);
+        each([&](Floats<N>& sum, int first) TBE_LAMBDA {
+          const Floats<N> x = Load<Codec, N>(source.cotangent, first);
+          if (winners) {
+            sum += Read<Ints<N>>(winners + first) == source.place ? x : Floats<N>{};
+          } else {
+            sum += source.scale * x;
+          }
+        });
+      }
+      each([&](Floats<N>& sum, int first) TBE_LAMBDA { Write(out + first, sum); });
     }
-    each([&](Floats<N>& sum, int first) TBE_LAMBDA { Write(out + first, sum); });
   }
 }
 
-void SumWinners(const Batch* batches, const Source* sources, const Entry* begin, const Entry* end,
-                const Entry* last, int dim, float* out) {
-  VisitFormat(batches[0].format, [&]<class Codec>(Codec) {
-    WithLanes(dim, [&](auto n) {
-      SumWinnersOf<Codec, n, 4>(batches, sources, begin, end, last, dim, out);
-    });
+void SumWinners(const Contest& contest, const Strip& strip, float* out) {
+  VisitFormat(contest.batches[0].format, [&]<class Codec>(Codec) {
+    WithLanes(strip.dim, [&](auto n) { SumWinnersOf<Codec, n, 4>(contest, strip, out); });
   });
 }
 
