@@ -133,7 +133,7 @@ struct Kernels {
   void (*sum_winners)(const Contest& contest, const Strip& strip, float* out);
   UpdateFn (*select_update)(Format table, int optimizer);
   // Null if the rows are too wide.
-  SumAndUpdateFn (*select_sum_and_update)(int dim);
+  SumAndUpdateFn (*select_sum_and_update)(const Table& table, Format terms, int optimizer);
   void (*store_rows)(const Table& table, RowGradients gradients);
   // Fills a float table from rows that are `stride` floats apart.
   void (*convert_rows)(const float* rows, int64_t stride, const Table& table);

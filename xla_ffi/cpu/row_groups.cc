@@ -38,7 +38,7 @@ RowGroups::RowGroups(const Call& call, Call::Tables which, const Threads& thread
     : call_(call), fault_(CheckOffsets(call)) {
   if (fault_ != kNoFault) return;
   work_ = CutIntoPieces(call, threads.count());
-  threads_ = threads.For(2 * work_.bytes);
+  threads_ = threads.For(work_.bytes);  // As the lookup did, which left the rows in their caches.
   std::vector<Piece>& pieces = work_.pieces;
   std::ranges::stable_sort(pieces, {}, &Piece::table);
   int64_t total = 0;

@@ -63,8 +63,8 @@ void RowTerms::Sum(const std::function<void(RowGradients)>& take) const {
 
 int64_t RowTerms::Update(const Table& table, const Training& training, const Step& step) const {
   const Kernels& kernels = ActiveKernels();
-  if (const SumAndUpdateFn both = kernels.select_sum_and_update(table.dim); both && !contest_)
-    return both(table, training, step, &rows_[0], strip_, format_);
+  const SumAndUpdateFn both = kernels.select_sum_and_update(table, format_, training.kind);
+  if (both && !contest_) return both(table, training, step, &rows_[0], strip_, format_);
   const UpdateFn update = kernels.select_update(table.format, training.kind);
   int64_t first_skipped = -1;
   Sum([&](RowGradients gradients) {

@@ -41,6 +41,16 @@ void Count(std::span<const Entry> entries, Digit digit, uint32_t* counters, cons
   }
 }
 
+// Turns each part's count of each value into the place of its first.
+TBE_INLINE void ToPlaces(uint32_t* counters, uint32_t buckets, int64_t parts) {
+  uint32_t next = 0;
+#pragma GCC unroll 4
+  for (uint32_t value = 0; value < buckets; ++value) {
+    for (int64_t part = 0; part < parts; ++part)
+      next += std::exchange(counters[part * buckets + value], next);
+  }
+}
+
 void Scatter(std::span<const Entry> entries, Digit digit, uint32_t* places, Entry* out) {
 #pragma GCC unroll 4
   for (const Entry entry : entries) out[places[digit.Of(entry)]++] = entry;
@@ -81,12 +91,7 @@ Entry* SortByRow(Entry* entries, Entry* spare, int64_t count, uint32_t largest,
                    spare + begin);
       });
     }
-    uint32_t next = 0;
-    for (uint32_t value = 0; value < buckets; ++value) {
-      for (int64_t part = 0; part < parts; ++part) {
-        next += std::exchange(places[part * buckets + value], next);
-      }
-    }
+    parts == 1 ? ToPlaces(places, buckets, 1) : ToPlaces(places, buckets, parts);
     each_part([&](int64_t begin, int64_t end) {
       Scatter({entries + begin, entries + end}, digit, places + begin / step * buckets, spare);
     });

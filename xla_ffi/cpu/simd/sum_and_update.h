@@ -69,9 +69,19 @@ struct HeldRow {
   }
 };
 
-// The formats and the optimizer are chosen anew for each row. Those branches cost next to nothing,
-// and the code grows with the sum of the choices and not with their product.
-template <int N, int K>
+// Asks for the rows and terms that come before those which SumAndUpdate's loop asks for.
+[[gnu::noinline]] void PrefetchFirst(const Table& table, const Training& training,
+                                     const uint32_t* rows, const Strip& terms, Format format,
+                                     int64_t distance) {
+  for (int64_t i = 0; i < Min(distance, terms.units); ++i)
+    PrefetchForUpdate(table, training, rows[i]);
+  for (int64_t i = 0; i < kMostAhead; ++i)
+    Prefetch(terms.rows[i], table.dim * ElementBytes(format));
+}
+
+// The formats and the optimizer are chosen from `Codecs` and `Rules` anew for each row, so that the
+// code grows with the sum of the choices and not with their product. A list of one costs no branch.
+template <int N, int K, class Codecs, class Rules>
 int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
                      const Step& shared_step, const uint32_t* rows, const Strip& shared_terms,
                      Format format) {
@@ -82,15 +92,12 @@ int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
   const int64_t distance = Min(UpdateDistance(table, training), kMostAhead);
   const char* const* const ahead = terms.rows + kMostAhead;
   const Ints<N> own = OwnLanes<N>(table.dim);
-  for (int64_t i = 0; i < Min(distance, terms.units); ++i)
-    PrefetchForUpdate(table, training, rows[i]);
-  for (int64_t i = 0; i < kMostAhead; ++i)
-    Prefetch(terms.rows[i], table.dim * ElementBytes(format));
+  PrefetchFirst(shared_table, shared_training, rows, shared_terms, format, distance);
   int64_t skipped = -1;
   for (int64_t unit = 0; unit < terms.units; ++unit) {
     const int64_t id = rows[unit], later = rows[unit + distance];
     HeldRow<N, K> row{table.dim - N, own, static_cast<float>(table.dim)};
-    VisitFormat(format, [&]<class Codec>(Codec) TBE_LAMBDA {
+    Visit(Codecs{}, static_cast<int>(format), [&]<class Codec>(Codec) TBE_LAMBDA {
       int64_t i = terms.bounds[unit];
       const int64_t end = terms.bounds[unit + 1];
       do {
@@ -101,7 +108,7 @@ int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
       } while (++i < end);
     });
     char* const stored = table.Row(id);
-    VisitFormat(table.format, [&]<class Codec>(Codec) TBE_LAMBDA {
+    Visit(Codecs{}, static_cast<int>(table.format), [&]<class Codec>(Codec) TBE_LAMBDA {
       PrefetchFixed<N * K * sizeof(typename Codec::Stored)>(table.Row(later));
       row.Each([&](int k, int64_t column)
                    TBE_LAMBDA { row.weights[k] = Load<Codec, N>(stored, column); });
@@ -111,7 +118,7 @@ int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
       if (skipped < 0) skipped = id;
       continue;
     }
-    Visit(Optimizers{}, training.kind, [&]<class Optimizer>(Optimizer) TBE_LAMBDA {
+    Visit(Rules{}, training.kind, [&]<class Optimizer>(Optimizer) TBE_LAMBDA {
 #pragma GCC unroll 2
       for (int s = 0; s < kMaxSlots; ++s) {
         if (!Optimizer::kSlots[s].name) break;
@@ -127,7 +134,7 @@ int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
       }
       Read<Optimizer>(&step.settings).Update(row);
     });
-    VisitFormat(table.format, [&]<class Codec>(Codec) TBE_LAMBDA {
+    Visit(Codecs{}, static_cast<int>(table.format), [&]<class Codec>(Codec) TBE_LAMBDA {
       const Rounding rounding(training.stochastic_rounding, step.noise_stream,
                               training.NoiseKey(id));
       row.Each([&](int k, int64_t column) TBE_LAMBDA {
@@ -138,9 +145,18 @@ int64_t SumAndUpdate(const Table& shared_table, const Training& shared_training,
   return skipped;
 }
 
-SumAndUpdateFn SelectSumAndUpdate(int dim) {
-  return WithBlock<false>(dim, [&](auto n, auto k) -> SumAndUpdateFn {
-    return dim <= n * k ? SumAndUpdate<n, k> : nullptr;
+SumAndUpdateFn SelectSumAndUpdate(const Table& table, Format terms, int optimizer) {
+  return WithBlock<false>(table.dim, [&]<int N, int K>(Int<N>, Int<K>) -> SumAndUpdateFn {
+    if (table.dim > N * K) return nullptr;
+    // In short float32 rows, the branches would be a tenth of the work.
+    if constexpr (K <= 8) {
+      if (table.format == Format::kFloat32 && terms == Format::kFloat32) {
+        return Visit(Optimizers{}, optimizer, []<class Optimizer>(Optimizer) -> SumAndUpdateFn {
+          return SumAndUpdate<N, K, TypeList<Float32>, TypeList<Optimizer>>;
+        });
+      }
+    }
+    return SumAndUpdate<N, K, FloatCodecs, Optimizers>;
   });
 }
 
