@@ -12,8 +12,6 @@ namespace {
 // Below this many ids a thread, sharing one table's sort costs more than it gains.
 constexpr int64_t kIdsPerSortThread = 16384;
 
-constexpr int64_t kMostIdsAlone = 16384;  // Whose lists stay in the second-level cache.
-
 using Tables = std::span<const TableIds>;
 
 int64_t ScratchBytes(Tables tables) {
@@ -59,14 +57,19 @@ RowGroups::RowGroups(const Call& call, Call::Tables which, const Threads& thread
 // A table that is a small share of the work stays with one thread from start to end, and so in that
 // thread's cache.
 void RowGroups::Each(const Use& use) const {
-  std::vector<TableIds> alone, together;
-  const int64_t most_bytes =
-      threads_.count() == 1 ? INT64_MAX : work_.bytes / (3 * threads_.count());
-  for (const TableIds& ids : tables_) {
-    const bool small = ids.count() <= kMostIdsAlone &&
-                       ids.count() * BytesPerRow(call_.tables[ids.table()]) <= most_bytes;
-    (small ? alone : together).push_back(ids);
-  }
+  const auto bytes = [&](const TableIds& ids) {
+    return ids.count() * BytesPerRow(call_.tables[ids.table()]);
+  };
+  std::vector<TableIds> all = tables_;
+  std::ranges::sort(all, std::greater{}, bytes);
+  const int64_t threads = threads_.count(), share = work_.bytes / threads;
+  const auto larger_than = [&](int64_t limit) {
+    return std::ranges::lower_bound(all, limit, std::greater{}, bytes) - all.begin();
+  };
+  // Of those that would keep the other threads waiting, each gets the same number.
+  int64_t shared = threads == 1 ? 0 : larger_than(share / 3);
+  shared += (larger_than(share / 8) - shared) % threads;
+  const auto together = std::span(all).first(shared), alone = std::span(all).subspan(shared);
   // Largest first, so that the threads end together, and so that the room of a thread's first table
   // holds its later ones.
   std::ranges::sort(together, std::greater{}, &TableIds::spare_bytes);
