@@ -16,11 +16,9 @@ from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval
 from jax_tbe._sparse_grad import SparseGrad
 from jax_tbe._tables import PlacedTables, float_tables, with_arrays
+from jax_tbe.optim._kinds import KINDS
 
 Tables = TypeVar("Tables", bound=Sequence[AnyArray] | PlacedTables)
-
-# Name to (number, [(slot name, whether it is per row)]), from xla_ffi/common/optimizers.h.
-_KINDS: dict[str, tuple[int, list[tuple[str, bool]]]] = cpu.optimizers()
 
 
 class State(NamedTuple):
@@ -44,15 +42,12 @@ class Rule:
     settings: dict[str, float | jax.Array | Callable[[jax.Array], Any]]
     stochastic_rounding: bool
     seed: int
-
-    @property
-    def only_scale(self) -> bool:
-        """Whether a row's step is its gradient, times a function of that one's norm and state."""
-        extras = (v for name, v in self.settings.items() if name not in ("learning_rate", "eps"))
-        return self.name == "rowwise_adagrad" and all(type(v) is float and not v for v in extras)
+    # Whether a row's step is its gradient, times a function of that one's norm and state.
+    only_scale: bool = False
 
     def slot_shapes(self, table: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {slot: table[:1] if per_row else table for slot, per_row in _KINDS[self.name][1]}
+        slots = KINDS[self.name].slots
+        return {name: table[:1] if slot.per_row else table for name, slot in slots.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,7 +124,7 @@ class Optimizer:
 
         numbers = {rule: i for i, rule in enumerate(dict.fromkeys(filter(None, rules)))}
         training = tuple(
-            _ops.Training(_KINDS[r.name][0], numbers[r], r.seed, r.stochastic_rounding)
+            _ops.Training(KINDS[r.name].number, numbers[r], r.seed, r.stochastic_rounding)
             if r
             else None
             for r in rules

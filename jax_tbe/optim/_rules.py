@@ -30,7 +30,9 @@ class Rounding(TypedDict, total=False):
     seed: int
 
 
-def _optimizer(name: str, rounding: Rounding, **settings: Any) -> Optimizer:
+def _optimizer(
+    name: str, rounding: Rounding, only_scale: bool = False, **settings: Any
+) -> Optimizer:
     if unknown := sorted(rounding.keys() - Rounding.__annotations__.keys()):
         raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
     for key, value in settings.items():
@@ -41,7 +43,8 @@ def _optimizer(name: str, rounding: Rounding, **settings: Any) -> Optimizer:
         elif not (key == "learning_rate" and callable(value)):
             settings[key] = _checks.non_negative(key, value)
     seed = _checks.integer("seed", rounding.get("seed", 0), 0, 2**63 - 1)
-    return Optimizer(Rule(name, settings, bool(rounding.get("stochastic_rounding", True)), seed))
+    stochastic = bool(rounding.get("stochastic_rounding", True))
+    return Optimizer(Rule(name, settings, stochastic, seed, only_scale))
 
 
 def sgd(learning_rate: LearningRate, **rounding: Unpack[Rounding]) -> Optimizer:
@@ -86,6 +89,7 @@ def rowwise_adagrad(
     return _optimizer(
         "rowwise_adagrad",
         rounding,
+        only_scale=max_norm is None and isinstance(decay, float) and decay == 0,
         learning_rate=learning_rate,
         eps=eps,
         l2=decay if weight_decay_mode == "l2" else 0.0,

@@ -12,11 +12,12 @@ from jax_tbe._bags import PADDING_ID
 from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval
 from jax_tbe._term import rows_term, term_operands
+from jax_tbe.optim._kinds import KINDS
 from jax_tbe.sharding._arrays import pad_to, reduced, share, take_columns, take_rows
 from jax_tbe.sharding._layout import Shelf
 from jax_tbe.sharding._status import run
 
-_SGD = _ops.Training(cpu.optimizers()["sgd"][0], 0, 0, stochastic_rounding=False)
+_SGD = _ops.Training(KINDS["sgd"].number, 0, 0, stochastic_rounding=False)
 
 
 class StandIn(abc.ABC):

@@ -8,23 +8,24 @@ import jax.numpy as jnp
 
 from jax_tbe import _ops
 from jax_tbe._bags import PADDING_ID
-from jax_tbe._native import cpu
 from jax_tbe._primitive import Aval
 from jax_tbe._term import rows_term, term_operands
+from jax_tbe.optim._kinds import KINDS
 from jax_tbe.sharding._gradients import Gradient
 from jax_tbe.sharding._layout import Layout
 from jax_tbe.sharding._stand_ins import RowNorms, StandIn, WholeRows
 from jax_tbe.sharding._status import first_fault, in_users_terms, place_of, run
 
-_SLOT_COUNTS = {number: len(slots) for number, slots in cpu.optimizers().values()}
-# Rules that treat each column alone. All others get a stand-in for a column shard.
-_ELEMENTWISE = {cpu.optimizers()[name][0] for name in ("sgd", "adagrad", "adam", "ftrl")}
+_NUMBERED = list(KINDS.values())
 
 
 def shelf_of_each_array(op: _ops.Update) -> list[int]:
     """The shelf that each of `op.arrays` is, or is the state of."""
     return [
-        s for s, how in enumerate(op.training) if how for _ in range(1 + _SLOT_COUNTS[how.kind])
+        s
+        for s, how in enumerate(op.training)
+        if how
+        for _ in range(1 + len(_NUMBERED[how.kind].slots))
     ]
 
 
@@ -42,7 +43,7 @@ def update(
         for s, how in trained.items()
         if layout.shelves[s].column_axes
         and layout.shelves[s].rows
-        and (has_max or how.kind not in _ELEMENTWISE)
+        and (has_max or not _NUMBERED[how.kind].elementwise)
     ]
     terms = gradient.of_shelves(trained.keys() - set(needs_rows), for_update=True)
     shapes = list(layout.shapes)

@@ -6,9 +6,6 @@ import numpy as np
 
 from jax_tbe._faults import BadValueError
 
-# The slots of optimizer state that a step takes the square root of.
-SQUARES = ("sum_of_squares", "nu")
-
 
 def finite_as(
     name: str, rows: np.ndarray, dtype: np.dtype, keys: np.ndarray, squares: bool = False

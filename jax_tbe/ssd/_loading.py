@@ -11,8 +11,9 @@ from jax_tbe import _checks
 from jax_tbe._checks import describe
 from jax_tbe._convert import as_array, as_integers, is_tensor
 from jax_tbe._keys import Keys
+from jax_tbe.optim._kinds import KINDS
 from jax_tbe.ssd._engine import as_parts
-from jax_tbe.ssd._finite import SQUARES, finite_as
+from jax_tbe.ssd._finite import finite_as
 from jax_tbe.ssd._host import HostCalls, flat_keys
 from jax_tbe.ssd._table import Layout, Table, check_schema, schema_of
 from jax_tbe.ssd._view import LazyRows, View
@@ -165,11 +166,13 @@ def _checked_parts(
     """The weights and any state. Only shapes are looked at."""
     named = [(f"weights{suffix}", weights, False)]
     if state is not None:
-        slots = [slot for slot, _ in layout.slots]
+        slots = KINDS[layout.optimizer].slots if layout.optimizer else {}
         if not isinstance(state, Mapping) or set(state) != set(slots):
             got = list(state) if isinstance(state, Mapping) else describe(state)
-            raise ValueError(f"state{suffix}: expected a dict of {slots}, got {got}")
-        named += [(f"state{suffix}[{slot!r}]", state[slot], slot in SQUARES) for slot in slots]
+            raise ValueError(f"state{suffix}: expected a dict of {list(slots)}, got {got}")
+        named += [
+            (f"state{suffix}[{name!r}]", state[name], slot.squares) for name, slot in slots.items()
+        ]
     parts = []
     for (name, given, squares), (shape, dtype) in zip(named, layout.arrays(count), strict=False):
         rows = given if hasattr(given, "shape") and not is_tensor(given) else as_array(name, given)

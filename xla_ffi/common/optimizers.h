@@ -11,6 +11,9 @@
 // `x` stands for some of the row's elements: x.weight(), x.grad(), x.state(k) and
 // x.set_state(k, v) for per-element slot k, and x.keep(v), whose value later passes read back
 // as x.grad().
+//
+// kElementwise says that Update calls only row.Write, so that some of a row's columns can be
+// stepped without the others.
 #pragma once
 
 #include "xla_ffi/common/lanes.h"
@@ -25,6 +28,7 @@ inline constexpr int kMaxSettings = 8;
 struct Slot {
   const char* name = nullptr;
   bool per_row = false;
+  bool squares = false;  // Update takes its square root.
 };
 
 struct Settings {
@@ -50,6 +54,7 @@ TBE_INLINE float WeightNorm(Row& row) {
 struct Sgd {
   static constexpr const char* kName = "sgd";
   static constexpr Slot kSlots[kMaxSlots] = {};
+  static constexpr bool kElementwise = true;
   float learning_rate;
 
   template <class Row>
@@ -60,7 +65,8 @@ struct Sgd {
 
 struct Adagrad {
   static constexpr const char* kName = "adagrad";
-  static constexpr Slot kSlots[kMaxSlots] = {{"sum_of_squares", false}};
+  static constexpr Slot kSlots[kMaxSlots] = {{.name = "sum_of_squares", .squares = true}};
+  static constexpr bool kElementwise = true;
   float learning_rate, eps;
 
   template <class Row>
@@ -75,7 +81,9 @@ struct Adagrad {
 
 struct RowwiseAdagrad {
   static constexpr const char* kName = "rowwise_adagrad";
-  static constexpr Slot kSlots[kMaxSlots] = {{"sum_of_squares", true}};
+  static constexpr Slot kSlots[kMaxSlots] = {
+      {.name = "sum_of_squares", .per_row = true, .squares = true}};
+  static constexpr bool kElementwise = false;
   float learning_rate, eps, l2, decoupled_decay, max_norm;
 
   template <class Row>
@@ -103,7 +111,9 @@ template <bool kRowwise, bool kTrust>
 struct AdamFamily {
   static constexpr const char* kName = kTrust ? (kRowwise ? "partial_rowwise_lamb" : "lamb")
                                               : (kRowwise ? "partial_rowwise_adam" : "adam");
-  static constexpr Slot kSlots[kMaxSlots] = {{"mu", false}, {"nu", kRowwise}};
+  static constexpr Slot kSlots[kMaxSlots] = {{.name = "mu"},
+                                             {.name = "nu", .per_row = kRowwise, .squares = true}};
+  static constexpr bool kElementwise = !kRowwise && !kTrust;
   float learning_rate, b1, b2, eps, weight_decay;
   float unbias1, unbias2;  // Set by Prepare.
 
@@ -149,7 +159,8 @@ struct AdamFamily {
 
 struct Lars {
   static constexpr const char* kName = "lars";
-  static constexpr Slot kSlots[kMaxSlots] = {{"momentum", false}};
+  static constexpr Slot kSlots[kMaxSlots] = {{.name = "momentum"}};
+  static constexpr bool kElementwise = false;
   float learning_rate, weight_decay, trust_coefficient, momentum;
 
   template <class Row>
@@ -170,7 +181,9 @@ struct Lars {
 // changes the size of new steps and does not rescale the weights already learned.
 struct Ftrl {
   static constexpr const char* kName = "ftrl";
-  static constexpr Slot kSlots[kMaxSlots] = {{"sum_of_squares", false}, {"linear", false}};
+  static constexpr Slot kSlots[kMaxSlots] = {{.name = "sum_of_squares", .squares = true},
+                                             {.name = "linear"}};
+  static constexpr bool kElementwise = true;
   float learning_rate, l1, l2, beta;
 
   template <class Row>

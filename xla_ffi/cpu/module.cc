@@ -43,16 +43,16 @@ struct Platform {
   }
 };
 
-// Name to (number, [(slot name, whether it is per row)]).
-nb::dict DescribeOptimizers() {
-  nb::dict optimizers;
+// For jax_tbe/optim/_kinds.py.
+nb::list DescribeOptimizers() {
+  nb::list optimizers;
   for (int kind = 0; kind < Optimizers::kSize; ++kind) {
     Visit(Optimizers{}, kind, [&]<class Optimizer>(Optimizer) {
       nb::list slots;
       for (const Slot& slot : Optimizer::kSlots) {
-        if (slot.name) slots.append(nb::make_tuple(slot.name, slot.per_row));
+        if (slot.name) slots.append(nb::make_tuple(slot.name, slot.per_row, slot.squares));
       }
-      optimizers[Optimizer::kName] = nb::make_tuple(kind, slots);
+      optimizers.append(nb::make_tuple(Optimizer::kName, Optimizer::kElementwise, slots));
     });
   }
   return optimizers;
