@@ -15,7 +15,7 @@ namespace {
 
 // Shares of the cells in use.
 constexpr double kMostLoad = 0.8, kFreshLoad = 0.57;
-constexpr int64_t kLeastCells = 256, kMostBytesPerKey = 31;
+constexpr int64_t kLeastCells = 256, kMovedAtOnce = 1024, kApart = 8, kMostBytesPerKey = 31;
 
 }  // namespace
 
@@ -51,10 +51,8 @@ TBE_INLINE uint64_t Index::Match(const Cell* group, uint64_t key) {
 // Each round searches one more group for every key that is left. No branch depends on a cell, so
 // many groups are on their way from memory at once.
 template <bool kAvx2>
-TBE_INLINE void Index::FindBlock(std::span<const uint64_t> keys,
-                                 uint64_t* __restrict values) const {
-  const Cell *const cells = pages_.As<Cell>(), *const end = cells + capacity_;
-  const Cell* groups[kBlock];
+TBE_INLINE void Index::FindBlock(std::span<const uint64_t> keys, uint64_t* __restrict values,
+                                 Start* __restrict groups) const {
   int32_t places[kBlock];
   int64_t left = 0;
   const auto search = [&](int64_t count, auto place, auto group_of) TBE_LAMBDA {
@@ -67,25 +65,30 @@ TBE_INLINE void Index::FindBlock(std::span<const uint64_t> keys,
           left += (value == 0) & (groups[i][kGroup - 1].value != 0);
         });
   };
-  search(keys.size(), std::identity(), [&](int64_t i) { return cells + Home(keys[i]); });
+  search(keys.size(), std::identity(), [&](int64_t i) { return StartOf(keys[i]); });
   while (const int64_t count = std::exchange(left, 0)) {
     search(
         count, [&](int64_t s) { return places[s]; },
-        [&](int64_t i) { return groups[i] + kGroup == end ? cells : groups[i] + kGroup; });
+        [&](int64_t i) { return NextGroup(groups[i]); });
   }
 }
 
-void Index::FindAll(std::span<const uint64_t> keys, uint64_t* values) const {
-  if (capacity_ == 0) return void(std::fill_n(values, keys.size(), 0));
+void Index::FindAll(std::span<const uint64_t> keys, uint64_t* values, Start* starts) const {
+  if (capacity_ == 0) {
+    if (starts) std::fill_n(starts, keys.size(), nullptr);
+    return void(std::fill_n(values, keys.size(), 0));
+  }
+  Start unwanted[kBlock];
   for (size_t first = 0; first < keys.size(); first += kBlock) {
     const auto block = keys.subspan(first, std::min(kBlock, keys.size() - first));
+    Start* const groups = starts ? starts + first : unwanted;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx2")) {
-      [&]() __attribute__((target("avx2"))) { FindBlock<true>(block, values + first); }();
+      [&]() __attribute__((target("avx2"))) { FindBlock<true>(block, values + first, groups); }();
       continue;
     }
 #endif
-    FindBlock<false>(block, values + first);
+    FindBlock<false>(block, values + first, groups);
   }
 }
 
@@ -117,9 +120,18 @@ void Index::Rebuild(int64_t keys) {
   const int64_t old_capacity = std::exchange(capacity_, capacity), step = 1 << 18;
   for (int64_t begin = 0; begin < old_capacity; begin += step) {
     const int64_t end = std::min(begin + step, old_capacity);
-    for (const Cell *cell = old.As<Cell>() + begin, *stop = old.As<Cell>() + end; cell < stop;
-         ++cell) {
-      if (cell->value != 0) *Probe(cell->key) = *cell;
+    for (int64_t first = begin; first < end; first += kMovedAtOnce) {
+      Cell used[kMovedAtOnce];
+      int64_t count = 0;
+      for (const Cell& cell : std::span(old.As<Cell>() + first, Min(kMovedAtOnce, end - first))) {
+        used[count] = cell;
+        count += cell.value != 0;
+      }
+      // Neighbours would each wait for the other's write to the same group.
+      for (int64_t lane = 0; lane < kApart; ++lane) {
+        for (int64_t i = lane; i < count; i += kApart)
+          *Probe(used[i].key, StartOf(used[i].key)) = used[i];
+      }
     }
     old.Release(begin * sizeof(Cell), end * sizeof(Cell));
   }
@@ -129,7 +141,7 @@ void Index::Rebuild(int64_t keys) {
 void Index::Erase(uint64_t key) {
   if (Find(key) == 0) return;
   Cell* const cells = pages_.As<Cell>();
-  int64_t hole = Probe(key) - cells;
+  int64_t hole = Probe(key, StartOf(key)) - cells;
   const auto gap = [&](int64_t from, int64_t to) { return to - from + (to < from) * capacity_; };
   for (int64_t at = Next(hole); cells[at].value != 0; at = Next(at)) {
     if (gap(Home(cells[at].key), at) < gap(hole, at)) continue;

@@ -1,6 +1,7 @@
 // A hash map from 64-bit keys to nonzero 64-bit values, in 20 to 32 bytes a key.
 #pragma once
 
+#include <bit>
 #include <span>
 #include <vector>
 
@@ -13,22 +14,30 @@ namespace tbe::store {
 uint64_t RandomWord();
 
 class Index {
+  struct Cell {
+    uint64_t key, value;
+  };
+
  public:
+  // Where a search for a key may start, until the next Erase or Reserve.
+  using Start = Cell*;
+
   int64_t size() const { return size_; }
   int64_t bytes() const { return pages_.bytes(); }
 
   // 0 if the key is absent.
-  uint64_t Find(uint64_t key) const { return capacity_ ? Probe(key)->value : 0; }
+  uint64_t Find(uint64_t key) const { return capacity_ ? Probe(key, StartOf(key))->value : 0; }
   // The same for many keys, several times faster.
-  void FindAll(std::span<const uint64_t> keys, uint64_t* values) const;
+  void FindAll(std::span<const uint64_t> keys, uint64_t* values, Start* starts = nullptr) const;
   std::vector<uint64_t> FindAll(std::span<const uint64_t> keys) const;
 
   bool HasRoom(int64_t more) const;
   // Makes room for `more` new keys.
   void Reserve(int64_t more);
   // Returns the old value, or 0. There must be room if the key is new.
-  uint64_t Set(uint64_t key, uint64_t value) {
-    Cell* const cell = Probe(key);
+  uint64_t Set(uint64_t key, uint64_t value) { return Set(key, value, StartOf(key)); }
+  uint64_t Set(uint64_t key, uint64_t value, Start start) {
+    Cell* const cell = Probe(key, start);
     size_ += cell->value == 0;
     cell->key = key;
     return std::exchange(cell->value, value);
@@ -44,24 +53,22 @@ class Index {
     Shrink();
   }
 
-  // Calls fn(i) for each i in [0, count), with the cells that a search for key(i) meets already in
-  // the CPU's cache.
+  // Calls fn(i, start) for each i in [0, count), with the cells that a search for key(i) meets
+  // already in the CPU's cache.
   template <class Key, class Fn>
   TBE_INLINE void Each(int64_t count, Key&& key, Fn&& fn) const {
     constexpr int64_t kStep = 1024;
     uint64_t keys[kStep], unused[kStep];
+    Start starts[kStep];
     for (int64_t first = 0; first < count; first += kStep) {
       const int64_t size = Min(kStep, count - first);
       for (int64_t i = 0; i < size; ++i) keys[i] = key(first + i);
-      FindAll({keys, keys + size}, unused);
-      for (int64_t i = 0; i < size; ++i) fn(first + i);
+      FindAll({keys, keys + size}, unused, starts);
+      for (int64_t i = 0; i < size; ++i) fn(first + i, starts[i]);
     }
   }
 
  private:
-  struct Cell {
-    uint64_t key, value;
-  };
   static constexpr int kGroup = 4;  // The cells of a cache line. A search starts at the first.
   static constexpr size_t kBlock = 4096;
 
@@ -71,17 +78,25 @@ class Index {
            -kGroup;
   }
   int64_t Next(int64_t at) const { return at + 1 == capacity_ ? 0 : at + 1; }
-  // The key's cell, or the empty one where it belongs.
-  Cell* Probe(uint64_t key) const {
+  Start StartOf(uint64_t key) const { return pages_.As<Cell>() + Home(key); }
+  Start NextGroup(Start group) const {
     Cell* const cells = pages_.As<Cell>();
-    int64_t at = Home(key);
-    while (cells[at].key != key && cells[at].value != 0) at = Next(at);
-    return cells + at;
+    return group + kGroup == cells + capacity_ ? cells : group + kGroup;
+  }
+  // The key's cell, or the empty one where it belongs. Which of a group's that is would be hard to
+  // predict.
+  Cell* Probe(uint64_t key, Start group) const {
+    for (;; group = NextGroup(group)) {
+      unsigned ends = 0;
+#pragma GCC unroll 4
+      for (int c = 0; c < kGroup; ++c) ends |= ((group[c].key == key) | (group[c].value == 0)) << c;
+      if (ends) return group + std::countr_zero(ends);
+    }
   }
   template <bool kAvx2>
   static uint64_t Match(const Cell* group, uint64_t key);
   template <bool kAvx2>
-  void FindBlock(std::span<const uint64_t> keys, uint64_t* values) const;  // Up to kBlock.
+  void FindBlock(std::span<const uint64_t> keys, uint64_t* values, Start* groups) const;
   void Rebuild(int64_t keys);
   void Shrink();
 

@@ -16,10 +16,10 @@ StoredTable::StoredTable(const Shape& shape, const std::string& directory, Segme
     const std::vector<Entry> entries = all[s].ReadEntries();
     index_.Each(
         entries.size(), [&](int64_t r) { return all[s].IsLive(r) ? entries[r].key : 0; },
-        [&](int64_t r) {
+        [&](int64_t r, Index::Start start) {
           if (!all[s].IsLive(r)) return;
           const Entry& entry = entries[r];
-          if (index_.Set(entry.key, Place::OfRecord(s << kRecordBits | r, entry.seen).bits))
+          if (index_.Set(entry.key, Place::OfRecord(s << kRecordBits | r, entry.seen).bits, start))
             Damaged(all[s].files->keys_path, "key ", entry.key, " is live twice");
         });
   }
@@ -78,8 +78,8 @@ void StoredTable::Write(std::span<const Entry> entries, const Rows* rows) {
   if (rows) pack = [&](int64_t i, char* row) { rows->Pack(i, row); };
   std::vector<Place> replaced(entries.size());
   const std::vector<Location> locations = log_.Append(entries, pack);
-  index_.Each(entries.size(), key, [&](int64_t i) {
-    replaced[i] = {index_.Set(key(i), Place::OfRecord(locations[i], entries[i].seen).bits)};
+  index_.Each(entries.size(), key, [&](int64_t i, Index::Start start) {
+    replaced[i] = {index_.Set(key(i), Place::OfRecord(locations[i], entries[i].seen).bits, start)};
     log_.SetLive(locations[i], true);
   });
   Census(rows != nullptr) += entries.size();
@@ -101,14 +101,14 @@ void StoredTable::Relocate(std::span<const Entry> entries, std::span<const Locat
                            Location to) {
   index_.Each(
       entries.size(), [&](int64_t i) { return entries[i].key; },
-      [&](int64_t i) {
+      [&](int64_t i, Index::Start start) {
         if (!log_.IsLive(from[i])) return;
         log_.SetLive(from[i], false);
         log_.SetLive(to + i, true);
         if (const Place place{index_.Find(entries[i].key)}; place.cached()) {
           cache_.line(place.line()).location = to + i;
         } else {
-          index_.Set(entries[i].key, Place::OfRecord(to + i, place.seen()).bits);
+          index_.Set(entries[i].key, Place::OfRecord(to + i, place.seen()).bits, start);
         }
       });
 }

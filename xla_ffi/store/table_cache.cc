@@ -108,8 +108,8 @@ void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& 
                     });
 
   index_.Reserve(unseen);
-  index_.Each(count, key, [&](int64_t i) {
-    const Place place{index_.Set(key(i), Place::OfLine(lines[i]).bits)};
+  index_.Each(count, key, [&](int64_t i, Index::Start start) {
+    const Place place{index_.Set(key(i), Place::OfLine(lines[i]).bits, start)};
     Line& line = cache_.line(lines[i]);
     line.state = place.stored() ? Line::State::kClean : Line::State::kUnseen;
     line.location = place.location();
@@ -175,7 +175,7 @@ void StoredTable::Clean(std::span<const int32_t> lines) {
 void StoredTable::Vacate(std::span<const int32_t> lines) {
   Clean(lines);
   const auto key = [&](int64_t i) { return cache_.keys()[lines[i]]; };
-  index_.Each(lines.size(), key, [&](int64_t i) {
+  index_.Each(lines.size(), key, [&](int64_t i, Index::Start) {
     Line& line = cache_.line(lines[i]);
     if (line.state == Line::State::kUnseen) index_.Erase(key(i));
     if (line.state == Line::State::kClean)
