@@ -17,6 +17,7 @@ class Options:
     pooling: str
     optimizer: str = ""
     directory: str = ""  # For a contender that writes files.
+    scanned: bool = False  # Whether JAX's contenders take many steps in one compiled call.
 
     @property
     def itemsize(self) -> int:

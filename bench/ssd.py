@@ -29,6 +29,7 @@ _TOUCH = flags.DEFINE_bool(
     "machine whose host takes free memory back, the first engine pays the host for each new page "
     "and the next inherits those pages.",
 )
+_SCAN = flags.DEFINE_bool("scan", False, "For step: many steps in each compiled call.")
 _WORKLOADS = workloads.define_flag()
 
 
@@ -37,7 +38,9 @@ def _step(directory: str) -> None:
     report = Report("store lookup + rowwise_adagrad, with every row cached", contenders)
     for workload in workloads.select(_WORKLOADS.value):
         pooling = "sum" if workload.pooled else "none"
-        how = Options(report.machine.platform, "float32", pooling, "rowwise_adagrad", directory)
+        how = Options(
+            report.machine.platform, "float32", pooling, "rowwise_adagrad", directory, _SCAN.value
+        )
         moved = workload.least_bytes(3 * 4 * workload.dim + 8, 2)
         report.run(workload.name, (workload, how), moved, how.tolerance)
     report.finish()

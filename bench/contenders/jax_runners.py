@@ -34,18 +34,21 @@ def lookup_runner(function: Callable[..., Any], tables: Any, batches: Sequence[A
     )
 
 
+def _stacked(batches: Sequence[Any]) -> Any:
+    turns = [batches[i % len(batches)] for i in range(REPEATS)]
+    return jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *turns)
+
+
 def repeated_runner(function: Callable[..., Any], tables: Any, batches: Sequence[Any]) -> Runner:
     """Like `lookup_runner`, with `REPEATS` lookups inside one compiled call.
 
     Each turn of the loop reads its own slice of an argument and writes its own slice of the
     result, so XLA can neither hoist, merge nor drop one.
     """
-    turns = [batches[i % len(batches)] for i in range(REPEATS)]
-    stacked = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *turns)
     loop = lookup_runner(
         lambda tables, stacked: jax.lax.map(lambda batch: function(tables, batch), stacked),
         tables,
-        [stacked],
+        [_stacked(batches)],
     )
     return Runner(loop.call, lambda outputs: _first_rows(np.asarray(outputs)[0]), repeats=REPEATS)
 
@@ -61,25 +64,42 @@ def serving_runner(function: Callable[..., Any], tables: Any, batches: Sequence[
     return repeated_runner(function, tables, batches) if is_mostly_dispatch(single) else single
 
 
+def _scanned(step: Callable[..., Any]) -> Callable[..., Any]:
+    def steps(tables: Any, state: Any, stacked: Any, cotangent: jax.Array) -> Any:
+        start = jnp.zeros_like(cotangent), tables, state
+        return jax.lax.scan(lambda x, batch: (step(*x[1:], batch, cotangent), ()), start, stacked)[
+            0
+        ]
+
+    return steps
+
+
 def step_runner(
     step: Callable[..., Any],
     init: Callable[[list[jax.Array]], Any],
     batches: Sequence[Any],
     workload: Workload,
     how: Options,
+    tables: list[jax.Array] | None = None,
 ) -> Runner:
     """For `step(tables, state, batch, cotangent) -> output, tables, state`."""
-    tables = make_tables(workload, how)
-    state = init(tables)
+    arrays = make_tables(workload, how) if tables is None else tables
+    state = init(arrays)
     cotangent = jnp.asarray(workload.cotangent(), how.dtype)
+    if how.scanned:
+        step, batches = _scanned(step), [_stacked(batches)]
     compiled = jax.jit(step, donate_argnums=(0, 1))
 
     def call(i: int) -> None:
-        nonlocal tables, state
-        output, tables, state = compiled(tables, state, batches[i % len(batches)], cotangent)
-        jax.block_until_ready((output, tables[-1]))
+        nonlocal arrays, state
+        output, arrays, state = compiled(arrays, state, batches[i % len(batches)], cotangent)
+        jax.block_until_ready((output, *arrays[-1:]))
 
-    return Runner(call, lambda _: np.asarray(tables[-1][sample_rows(workload)], np.float32))
+    return Runner(
+        call,
+        lambda _: np.asarray(arrays[-1][sample_rows(workload)], np.float32),
+        repeats=REPEATS if how.scanned else 1,
+    )
 
 
 def gradient_runner(

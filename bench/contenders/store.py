@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jax_tbe as tbe
+from bench.contenders import jax_runners
 from bench.harness import Runner
 from bench.options import EPS, LEARNING_RATE, Options, sample_rows
 from bench.ssd_engines import keys_of
@@ -33,17 +34,15 @@ def step(workload: Workload, how: Options) -> Runner:
         tbe.Bags(tbe.ssd.keys(keys_of(ids)), offsets, weights, batch_size=workload.batch)
         for ids, offsets, weights in workload.batches
     ]
-    cotangent = jax.numpy.asarray(workload.cotangent())
     options: Any = {"pooling": how.pooling}
 
-    @jax.jit
-    def one_step(bags: tbe.Bags, cotangent: jax.Array) -> jax.Array:
+    # An output is ready only when its whole program has run, the update included.
+    def one_step(tables: Any, state: Any, bags: tbe.Bags, cotangent: jax.Array) -> Any:
         output, pullback = store.sparse_vjp(bags, **options)
         store.apply(pullback(cotangent))
-        return output
+        return output, tables, state
 
-    # An output is ready only when its whole program has run, the update included.
-    return Runner(
-        lambda i: one_step(batches[i % len(batches)], cotangent).block_until_ready(),
-        lambda _: store.read(keys_of(sample_rows(workload)), workload.tables - 1).weights,
-    )
+    runner = jax_runners.step_runner(one_step, tuple, batches, workload, how, tables=[])
+    rows = keys_of(sample_rows(workload))
+    runner.sample = lambda _: store.read(rows, workload.tables - 1).weights
+    return runner
