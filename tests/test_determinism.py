@@ -55,6 +55,22 @@ def test_a_fresh_process_with_other_threads_resumes_to_the_same_bits(threads, tm
     assert output.split() == ["2", digest(train(2))]
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize("bags", [[9000] * 7, [9000] * 8, [40_000, 9000, 9000, 9000, 300, 0]])
+def test_tables_of_any_sizes_are_shared_among_the_threads(bags):
+    """One bag a table, longer than a piece. Small integers make every sum exact."""
+    rng = np.random.default_rng(0)
+    tables = [rng.integers(-3, 4, (5000, 16)).astype(np.float32) for _ in bags]
+    ids = [rng.zipf(1.3, count) % 5000 for count in bags]
+    batch = tbe.Bags.from_lengths(np.concatenate(ids), bags, batch_size=1)
+    output, pullback = tbe.sparse_vjp(tables, batch)
+    sgd = tbe.optim.sgd(1.0)
+    stepped, _ = sgd.apply(pullback(np.ones(output.shape, np.float32)), sgd.init(tables), tables)
+    for table, own, pooled, new in zip(tables, ids, output.reshape(-1, 16), stepped, strict=True):
+        np.testing.assert_array_equal(pooled, table[own].sum(0))
+        np.testing.assert_array_equal(new, table - np.bincount(own, minlength=5000)[:, None])
+
+
 def test_python_threads_do_not_disturb_each_other():
     expected = digest(train(1))
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

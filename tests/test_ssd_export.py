@@ -236,6 +236,24 @@ def test_admission_counts_every_occurrence(cache_bytes, tmp_path):
         assert store.read([10, 11]).weights.ravel().tolist() == [-3, -1]
 
 
+@pytest.mark.parametrize("admit_after", [1, 3, 3000])
+def test_admission_counts_hot_keys_and_rows_that_threads_share(admit_after, tmp_path):
+    keys = np.random.default_rng(0).zipf(1.2, 60_000) % 2**40
+    distinct, counts = np.unique(keys, return_counts=True)
+    tables = [tbe.ssd.Table(16, init_scale=0, admit_after=admit_after)]
+    with tbe.ssd.Store(tmp_path, tables, optimizer=SGD) as store:
+        admitted_steps = 0
+        for steps in (1, 2):
+            train(store, keys)
+            admitted = steps * counts >= admit_after
+            admitted_steps = admitted_steps + admitted
+            rows, view = store.read(distinct), store.view()[0]
+            np.testing.assert_array_equal(rows.found, admitted)
+            np.testing.assert_array_equal(rows.weights[:, -1], -admitted_steps * counts)
+            np.testing.assert_array_equal(view.seen[view.ids.argsort()], steps * counts[admitted])
+            assert store.stats().waiting_keys == np.count_nonzero(~admitted)
+
+
 @pytest.mark.parametrize(
     ("rule", "kept"),
     [

@@ -78,7 +78,7 @@ void TestRefusals(uint64_t seed) {
       uint64_t key = state.tables[0].begin()->first;
       int32_t line = 0;
       session.Fetch({{0, &key, &line, 1}}, false);
-      session.Train([&]() -> bool {
+      session.Train([&](auto&) -> bool {
         *session.cache(0).rows().Part(0, line) ^= 1;
         throw Error("half way");
       });
@@ -211,7 +211,7 @@ void TestSettleBesideWriters(uint64_t) {
       for (int steps = 0; !settled; ++steps) {
         EXPECT(steps < 2000);
         Store::Session session(store, true, OwnThreads());
-        session.Train([] { return usleep(200), true; });
+        session.Train([](auto&) { return usleep(200), true; });
       }
     });
   }

@@ -143,8 +143,8 @@ void Step(Store& store, State& state, Random& random, Batch batch, bool trains,
     }
   }
   if (!trains) return;
-  if (random.OneIn(16)) return session.Train([] { return false; });
-  session.Train([&] {
+  if (random.OneIn(16)) return session.Train([](auto&) { return false; });
+  session.Train([&](const cpu::Stepped& stepped) {
     ++state.step;
     for (const auto& [where, lines] : uses) {
       const auto [table, key] = where;
@@ -152,6 +152,9 @@ void Step(Store& store, State& state, Random& random, Batch batch, bool trains,
       EXPECT(std::ranges::count(lines, lines[0]) == std::ssize(lines));
       const std::string bytes = Updated(ValueOf(shape, state.tables[table], key), random.Word());
       session.cache(table).rows().Unpack(lines[0], bytes.data());
+      const uint32_t line = lines[0];
+      const int32_t bounds[] = {0, static_cast<int32_t>(lines.size())};
+      stepped(table, {&line, bounds, 1});
       Row& row = state.tables[table][key];
       row.step = state.step;
       row.seen = std::min<int64_t>(row.seen + lines.size(), kMostSeen);

@@ -83,7 +83,7 @@ FaultKey Execute(const CompactCall& call, const Threads& threads) {
   return fault;
 }
 
-FaultKey Execute(const UpdateCall& call, const Threads& threads) {
+FaultKey Execute(const UpdateCall& call, const Threads& threads, const Stepped& stepped) {
   const int32_t count = *call.count;
   *call.next_count = count;
   const RowGroups groups(call, Call::Tables::kWithData, threads);
@@ -108,6 +108,7 @@ FaultKey Execute(const UpdateCall& call, const Threads& threads) {
       const int32_t t = sums.tasks()[task].table;
       const int64_t skipped = terms.Update(call.tables[t], call.training[t], steps[t]);
       if (skipped >= 0) fault.Add(MakeFault(FaultKind::kGradient, t, skipped));
+      if (stepped) stepped(t, terms.uses());
     });
   });
   *call.next_count = NextCount(count);

@@ -84,6 +84,13 @@ struct RowGradients {
   bool first = true;  // No earlier call has prefetched these rows.
 };
 
+// Distinct rows of a table. Row i is named by bounds[i + 1] - bounds[i] of a step's ids.
+struct RowUses {
+  const uint32_t* rows;
+  const int32_t* bounds;
+  int64_t count;
+};
+
 // Room for quantizing `rows` rows at once. Each array holds a uint16_t for each of their columns,
 // padding included, and kCacheLine more. `codes` starts as zeros.
 struct Encoding {

@@ -49,7 +49,7 @@ void RowSums::Drain(const std::function<void(int64_t, const RowTerms&)>& sink) {
     const int dim = call_.tables[task.table].dim;
     sink(i, task.chunks == 0
                 ? RowTerms(call_, task.ids, dim)
-                : RowTerms(task.ids.entries[0].row, &chunk_sums_[task.sums], task.chunks, dim));
+                : RowTerms(task.ids.entries, &chunk_sums_[task.sums], task.chunks, dim));
   });
 }
 

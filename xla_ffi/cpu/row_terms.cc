@@ -29,11 +29,15 @@ RowTerms::RowTerms(const Call& call, const SortedIds& ids, int dim)
   }
 }
 
-RowTerms::RowTerms(uint32_t row, const float* parts, int64_t count, int dim)
-    : format_(Format::kFloat32), storage_(count, 1), rows_(1 + kLookAhead) {
+RowTerms::RowTerms(std::span<const Entry> entries, const float* parts, int64_t count, int dim)
+    : format_(Format::kFloat32),
+      storage_(count, 1),
+      rows_(1 + kLookAhead),
+      summed_bounds_{0, static_cast<int32_t>(entries.size())},
+      entry_bounds_(summed_bounds_) {
   for (int64_t i = 0; i < count; ++i)
     storage_.rows[i] = reinterpret_cast<const char*>(parts + i * dim);
-  rows_[0] = row;
+  rows_[0] = entries[0].row;
   storage_.bounds[0] = 0;
   storage_.bounds[1] = static_cast<int32_t>(count);
   RepeatLast(1);

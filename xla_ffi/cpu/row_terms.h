@@ -13,8 +13,10 @@ class RowTerms {
  public:
   RowTerms(const Call& call, const SortedIds& ids, int dim);
 
-  // Of one row, whose terms are parts[count, dim].
-  RowTerms(uint32_t row, const float* parts, int64_t count, int dim);
+  // Of one row, whose entries have been summed into parts[count, dim].
+  RowTerms(std::span<const Entry> entries, const float* parts, int64_t count, int dim);
+
+  RowUses uses() const { return {&rows_[0], entry_bounds_, strip_.units}; }
 
   // Sums the rows a few at a time, in order, and hands them over.
   void Sum(const std::function<void(RowGradients)>& take) const;
@@ -30,6 +32,8 @@ class RowTerms {
   const StripStorage storage_;
   const Array<uint32_t> rows_;
   Strip strip_;
+  const int32_t summed_bounds_[2] = {};
+  const int32_t* const entry_bounds_ = storage_.bounds;
 };
 
 }  // namespace tbe::cpu

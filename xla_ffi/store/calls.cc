@@ -212,7 +212,9 @@ void ServeUpdate(Frame& frame, const cpu::Threads& threads, const Runner& runner
     const int32_t step = session.step();
     call.count = &step;
     FaultKey fault = kNoFault;
-    session.Train([&] { return !SpoilsBatch(fault = cpu::Execute(call, threads)); });
+    session.Train([&](const cpu::Stepped& stepped) {
+      return !SpoilsBatch(fault = cpu::Execute(call, threads, stepped));
+    });
     keyed.Raise(fault, &session);
   };
   runner({run, [] {}});

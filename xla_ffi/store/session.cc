@@ -44,19 +44,16 @@ void Store::Session::Trim() {
   for (size_t t = 0; t < store_.tables_.size(); ++t) store_.tables_[t]->Trim(store_.quotas_[t]);
 }
 
-std::span<const Request> Store::Session::RequestsOf(int64_t table) const {
-  return std::ranges::equal_range(requests_, table, {}, &Request::table);
-}
-
-void Store::Session::Fetch(std::vector<Request> requests, bool for_lookup) {
+void Store::Session::Fetch(std::vector<Request> given, bool for_lookup) {
   const auto& tables = store_.tables_;
   Trim();
   int64_t keys = 0;
-  std::ranges::stable_sort(requests, {}, &Request::table);
-  for (const auto& [table, first_key, lines, count] : requests) {
+  std::vector<Request> requests;  // Short ones, by table.
+  std::ranges::stable_sort(given, {}, &Request::table);
+  for (const auto& [table, first_key, lines, count] : given) {
     keys += count;
     for (int64_t i = 0; i < count; i += Request::kMostKeys)
-      requests_.push_back(
+      requests.push_back(
           {table, first_key + i, lines + i, std::min(Request::kMostKeys, count - i)});
   }
   for (const auto& table : tables) table->cache().BeginCall();
@@ -64,9 +61,9 @@ void Store::Session::Fetch(std::vector<Request> requests, bool for_lookup) {
   std::vector<std::atomic<bool>> missed(tables.size());
   const bool remembers = for_lookup && !store_.options_.read_only && keys <= kMostRemembered;
   std::vector<FoundLines>& last = store_.last_lookup_;
-  if (for_lookup) last.resize(remembers * requests_.size());
-  threads.Run(requests_.size(), [&](int64_t i) {
-    const Request& request = requests_[i];
+  if (for_lookup) last.resize(remembers * requests.size());
+  threads.Run(requests.size(), [&](int64_t i) {
+    const Request& request = requests[i];
     const StoredTable& table = *tables[request.table];
     if (!for_lookup && i < std::ssize(last) && last[i].Recall(request, table)) return;
     if (!table.FindCached(request)) missed[request.table] = true;
@@ -78,15 +75,16 @@ void Store::Session::Fetch(std::vector<Request> requests, bool for_lookup) {
   const bool any = std::ranges::any_of(missed, [](const auto& flag) { return flag.load(); });
   std::vector<StoredTable::Misses> misses(tables.size());
   (any ? threads : cpu::Threads()).Run(tables.size(), [&](int64_t t) {
+    const std::span<const Request> own = std::ranges::equal_range(requests, t, {}, &Request::table);
     if (missed[t] && !(for_lookup && tables[t]->departures() > 0)) {
-      for (const Request& request : RequestsOf(t)) tables[t]->Hold(request, for_lookup);
+      for (const Request& request : own) tables[t]->Hold(request, for_lookup);
     }
-    misses[t] = tables[t]->ListMisses(RequestsOf(t), missed[t], for_lookup);
+    misses[t] = tables[t]->ListMisses(own, missed[t], for_lookup);
   });
   if (!any) return;
   LoadMisses(misses);
-  for (size_t i = 0; remembers && i < requests_.size(); ++i) {
-    const Request& request = requests_[i];
+  for (size_t i = 0; remembers && i < requests.size(); ++i) {
+    const Request& request = requests[i];
     if (missed[request.table]) last[i].Remember(request, *tables[request.table]);
   }
 }
@@ -106,17 +104,14 @@ void Store::Session::LoadMisses(const std::vector<StoredTable::Misses>& misses) 
                [&](int64_t t) { tables[t]->Load(misses[t], store_.quotas_[t], threads_); });
 }
 
-void Store::Session::Train(const std::function<bool()>& update) {
+void Store::Session::Train(const std::function<bool(const cpu::Stepped&)>& update) {
+  const int32_t step = NextCount(store_.step_);
+  const Stamp stamp{store_.version_ + 1, static_cast<uint32_t>(step)};
   store_.Irreversibly([&] {
-    if (!update()) return;
+    if (!update([&](int64_t t, cpu::RowUses lines) { store_.tables_[t]->Trained(lines, stamp); }))
+      return;
     store_.Changed();
-    store_.step_ = NextCount(store_.step_);
-    const Stamp stamp{store_.version_, static_cast<uint32_t>(store_.step_)};
-    int64_t keys = 0;
-    for (const Request& request : requests_) keys += request.count;
-    threads_.For(keys * kBytesPerKey / 2).Run(store_.tables_.size(), [&](int64_t t) {
-      store_.tables_[t]->Trained(RequestsOf(t), stamp);
-    });
+    store_.step_ = step;
   });
 }
 

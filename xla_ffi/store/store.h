@@ -8,6 +8,7 @@
 #include <exception>
 #include <thread>
 
+#include "xla_ffi/cpu/ops.h"
 #include "xla_ffi/store/directory.h"
 #include "xla_ffi/store/fair_mutex.h"
 #include "xla_ffi/store/found_lines.h"
@@ -49,20 +50,19 @@ class Store {
     const Cache& cache(int64_t table) const { return store_.tables_[table]->cache(); }
 
     // Brings every key into the cache, past its size if need be. Call it once.
-    void Fetch(std::vector<Request> requests, bool for_lookup);
-    // Runs update(), which steps the fetched lines and returns true, or touches none and returns
-    // false. If it throws, the store refuses all further work.
-    void Train(const std::function<bool()>& update);
+    void Fetch(std::vector<Request> given, bool for_lookup);
+    // Runs update(stepped), which steps the fetched lines, passes each to `stepped` once and
+    // returns true, or touches none and returns false. If it throws, the store refuses all further
+    // work.
+    void Train(const std::function<bool(const cpu::Stepped&)>& update);
 
    private:
-    std::span<const Request> RequestsOf(int64_t table) const;
     void Trim();
     void LoadMisses(const std::vector<StoredTable::Misses>& misses);
 
     Store& store_;
     const cpu::Threads& threads_;
     std::unique_lock<FairMutex> lock_;
-    std::vector<Request> requests_;  // By table.
   };
 
   int32_t step();

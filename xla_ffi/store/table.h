@@ -2,6 +2,9 @@
 // locks. A call that throws `Error` has changed no row, count or key.
 #pragma once
 
+#include <mutex>
+
+#include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/store/cache.h"
 #include "xla_ffi/store/index.h"
 #include "xla_ffi/store/log.h"
@@ -63,8 +66,9 @@ class StoredTable {
   // Once FindCached has seen the requests. Counts hits and misses if `counted`.
   Misses ListMisses(std::span<const Request> requests, bool any, bool counted);
   void Load(const Misses& misses, int64_t quota, const cpu::Threads& threads);
-  // Records that an optimizer has stepped the requests' lines, and admits keys or undoes that.
-  void Trained(std::span<const Request> requests, Stamp stamp);
+  // Records that an optimizer has stepped these lines, and admits their keys or undoes the step.
+  // Several threads may call it at once, for different lines.
+  void Trained(cpu::RowUses lines, Stamp stamp);
 
   // Empties the cache's lines from `quota` on.
   void Trim(int64_t quota);
@@ -113,6 +117,7 @@ class StoredTable {
   Log log_;
   Counters counters_{};
   int64_t dirty_ = 0, departures_ = 0;
+  std::mutex training_;  // Guards the log and the counts while Trained runs.
 };
 
 }  // namespace tbe::store

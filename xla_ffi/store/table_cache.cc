@@ -13,18 +13,6 @@ constexpr int64_t kLinesPerWrite = 1 << 16;
 
 bool IsLine(int32_t line) { return line >= 0 && line < kMissed; }
 
-// Calls fn(line) for each line of a request, with later ones on their way from memory.
-template <class Fn>
-void EachLine(const Cache& cache, const Request& request, Fn&& fn) {
-  const int32_t* const lines = request.lines;
-  const Line* const first = cache.lines();
-  Pipeline(
-      request.count, [&](int64_t i) { return first + (IsLine(lines[i]) ? lines[i] : 0); },
-      [&](int64_t i) {
-        if (IsLine(lines[i])) fn(lines[i]);
-      });
-}
-
 }  // namespace
 
 bool StoredTable::FindCached(const Request& request) const {
@@ -48,7 +36,13 @@ bool StoredTable::FindCached(const Request& request) const {
 }
 
 void StoredTable::Hold(const Request& request, bool warms) const {
-  EachLine(cache_, request, [&](int32_t line) { cache_.Use(line, warms); });
+  const int32_t* const lines = request.lines;
+  const Line* const first = cache_.lines();
+  Pipeline(
+      request.count, [&](int64_t i) { return first + (IsLine(lines[i]) ? lines[i] : 0); },
+      [&](int64_t i) {
+        if (IsLine(lines[i])) cache_.Use(lines[i], warms);
+      });
 }
 
 StoredTable::Misses StoredTable::ListMisses(std::span<const Request> requests, bool any,
@@ -120,33 +114,29 @@ void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& 
   for (const auto& [line, number] : misses.asks) *line = lines[number];
 }
 
-void StoredTable::Trained(std::span<const Request> requests, Stamp stamp) {
-  for (const Request& request : requests) {
-    EachLine(cache_, request, [&](int32_t i) {
-      Line& line = cache_.line(i);
-      if (line.state != Line::State::kDirty) {
+void StoredTable::Trained(cpu::RowUses uses, Stamp stamp) {
+  Line* const lines = cache_.lines();
+  std::unique_lock lock(training_, std::defer_lock);
+  Pipeline(
+      uses.count, [&](int64_t i) { return lines + uses.rows[i]; },
+      [&](int64_t i) {
+        const uint32_t at = uses.rows[i], times = uses.bounds[i + 1] - uses.bounds[i];
+        Line& line = lines[at];
+        line.version = stamp.version;
+        line.step = stamp.step;
+        line.seen = Min(line.seen + times, kMostSeen);
+        if (line.state == Line::State::kDirty && line.admitted) [[likely]]
+          return;
+        if (!lock) lock.lock();
         if (line.state == Line::State::kClean) log_.SetLive(line.location, false);
         counters_.waiting_keys += line.state == Line::State::kUnseen;
-        line.state = Line::State::kDirty;
-        ++dirty_;
-      }
-      line.version = stamp.version;
-      line.step = stamp.step;
-      line.seen += line.seen < kMostSeen;
-      if (!line.admitted && line.seen >= shape_.admit_after) {
+        dirty_ += std::exchange(line.state, Line::State::kDirty) != Line::State::kDirty;
+        if (line.admitted) return;
+        if (line.seen < shape_.admit_after) return cache_.rows().Initialize(at, cache_.keys()[at]);
         line.admitted = true;
         --counters_.waiting_keys;
         ++counters_.rows;
-      }
-    });
-  }
-  if (counters_.waiting_keys == 0) return;
-  const Rows rows = cache_.rows();
-  for (const Request& request : requests) {
-    EachLine(cache_, request, [&](int32_t i) {
-      if (!cache_.line(i).admitted) rows.Initialize(i, cache_.keys()[i]);
-    });
-  }
+      });
 }
 
 void StoredTable::Clean(std::span<const int32_t> lines) {
