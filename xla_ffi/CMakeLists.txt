@@ -2,7 +2,7 @@ add_library(tbe_common STATIC common/calls.cc common/fault_log.cc common/frame.c
 target_link_libraries(tbe_common PUBLIC tbe_options)
 
 nanobind_add_module(_jax_tbe_cpu NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
-  cpu/backward.cc cpu/dispatch.cc cpu/forward.cc cpu/memory.cc cpu/module.cc cpu/pieces.cc
+  cpu/backward.cc cpu/dispatch.cc cpu/forward.cc cpu/memory.cc cpu/module.cc cpu/pieces.cc cpu/pruned.cc
   cpu/row_groups.cc cpu/row_sums.cc cpu/row_terms.cc cpu/move.cc cpu/serving.cc cpu/sort.cc
   cpu/strips.cc cpu/table_ids.cc cpu/threads.cc)
 target_link_libraries(_jax_tbe_cpu PRIVATE tbe_common)

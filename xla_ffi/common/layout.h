@@ -25,22 +25,27 @@ struct IdMap {
   int64_t ids;           // The size of the id space.
   const int32_t* words;  // A row for each id; or slots of (low bits, high bits, row).
 
-  // Where the search for any id starts, for prefetching.
-  TBE_INLINE const int32_t* Start(int64_t id) const {
-    if (kind == Kind::kArray) return words + (id >= 0 && id < ids ? id : 0);
-    return words + 3 * int64_t{static_cast<uint32_t>(Mix(0, id)) & slot_mask};
+  TBE_INLINE bool Takes(int64_t id) const {
+    return (kind == Kind::kKeys) | (static_cast<uint64_t>(id) < static_cast<uint64_t>(ids));
   }
 
-  // The row stored for an id in [0, ids), unchecked, or -1.
+  // A search goes through the slots from an id's first, until one holds it or is empty.
+  static TBE_INLINE uint32_t FirstSlot(int64_t id) { return static_cast<uint32_t>(Mix(0, id)); }
+  TBE_INLINE const int32_t* Slot(uint32_t number) const {
+    return words + 3 * int64_t{number & slot_mask};
+  }
+  static TBE_INLINE bool EndsSearch(const int32_t* slot, int64_t id) {
+    const uint32_t differs =
+        (slot[0] ^ static_cast<int32_t>(id)) | (slot[1] ^ static_cast<int32_t>(id >> 32));
+    return Min<uint32_t>(differs, ~slot[2]) == 0;
+  }
+
+  // The row stored for an id that it takes, unchecked, or -1.
   TBE_INLINE int64_t operator[](int64_t id) const {
     if (kind == Kind::kArray) return words[id];
-    const auto first = static_cast<uint32_t>(Mix(0, id));
+    const uint32_t first = FirstSlot(id);
     for (uint32_t probe = 0; probe <= slot_mask; ++probe) {
-      const int32_t* const slot = words + 3 * int64_t{(first + probe) & slot_mask};
-      // One branch, since whether an id is there cannot be predicted.
-      const uint32_t differs =
-          (slot[0] ^ static_cast<int32_t>(id)) | (slot[1] ^ static_cast<int32_t>(id >> 32));
-      if (Min<uint32_t>(differs, ~slot[2]) == 0) return slot[2];
+      if (const int32_t* const slot = Slot(first + probe); EndsSearch(slot, id)) return slot[2];
     }
     return -1;
   }
@@ -60,8 +65,10 @@ struct Table {
   TBE_INLINE bool pruned() const { return map.kind != IdMap::Kind::kNone; }
   TBE_INLINE int64_t Find(int64_t id) const {
     if (!pruned()) return Holds(id) ? id : kOutside;
-    if (map.kind != IdMap::Kind::kKeys && (id < 0 || id >= map.ids)) return kOutside;
-    const int64_t row = map[id];
+    return map.Takes(id) ? Checked(map[id]) : kOutside;
+  }
+  // What Find makes of a row that the map gave.
+  TBE_INLINE int64_t Checked(int64_t row) const {
     return static_cast<uint64_t>(row - kRemoved) <= static_cast<uint64_t>(rows) ? row : kOutside;
   }
 

@@ -162,6 +162,13 @@ struct Kernels {
 // Throws if that one is unknown or unsupported.
 const Kernels& ActiveKernels();
 
+// Returns fn(the array, as a pointer of its own type).
+template <class Fn>
+TBE_INLINE auto VisitIndices(Indices indices, Fn&& fn) {
+  return indices.wide ? fn(static_cast<const int64_t*>(indices.data))
+                      : fn(static_cast<const int32_t*>(indices.data));
+}
+
 // Calls fn(0), fn(step), ... below `end`, from kCopies places in the code. One instruction that
 // walks along a row teaches the CPU a stride, and it then fetches lines past the row's end, which
 // wastes up to a third of the memory's bandwidth.

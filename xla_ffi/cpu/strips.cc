@@ -4,6 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "xla_ffi/cpu/pruned.h"
+
 namespace tbe::cpu {
 namespace {
 
@@ -54,12 +56,10 @@ FaultKey SpoilUnits(const Piece& piece, const StripStorage& out) {
 
 // Any other case. Bags' lengths and which ids are held are hard to predict, so no branch depends on
 // them: one loop goes over the ids, and another over the units.
-template <IdMap::Kind kKind>
-FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
-  constexpr int64_t kIdsAhead = 32, kWordsSearched = 11;  // Few searches pass four slots.
+template <class Find>
+FaultKey ListHeld(const Piece& piece, const StripStorage& out, Find&& find) {
   const Batch batch = *piece.batch;
-  Table table = *piece.table;
-  table.map.kind = kKind;
+  const Table table = *piece.table;
   const int64_t first = piece.first_id(), count = piece.id_count();
   struct Counts {
     int32_t held, counted;  // A mean also counts the ids that were pruned.
@@ -68,12 +68,7 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
   Counts seen = before[0] = {};
   bool bad = false;
   for (int64_t i = 0; i < count; ++i) {
-    if (table.pruned() && i + kIdsAhead < count) {
-      const int32_t* const start = table.map.Start(batch.ids[first + i + kIdsAhead]);
-      __builtin_prefetch(start);
-      if (kKind != IdMap::Kind::kArray) __builtin_prefetch(start + kWordsSearched);
-    }
-    const int64_t id = batch.ids[first + i], row = table.Find(id);
+    const int64_t id = batch.ids[first + i], row = find(i, id);
     out.rows[seen.held] = table.Row(row & ~(row >> 63));
     out.weights[seen.held] = batch.Weight(first + i);
     out.places[seen.held] = static_cast<int32_t>(i);
@@ -91,12 +86,12 @@ FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
 }
 
 FaultKey ListHeld(const Piece& piece, const StripStorage& out) {
-  using enum IdMap::Kind;
-  const IdMap::Kind kind = piece.table->map.kind;
-  return kind == kNone    ? ListHeld<kNone>(piece, out)
-         : kind == kArray ? ListHeld<kArray>(piece, out)
-         : kind == kHash  ? ListHeld<kHash>(piece, out)
-                          : ListHeld<kKeys>(piece, out);
+  const Table table = *piece.table;
+  if (!table.pruned())
+    return ListHeld(piece, out, [=](int64_t, int64_t id) { return table.Find(id); });
+  const Array<int32_t> rows(piece.id_count());
+  FindPruned(table, piece.batch->ids, piece.first_id(), piece.id_count(), &rows[0]);
+  return ListHeld(piece, out, [&](int64_t i, int64_t) { return rows[i]; });
 }
 
 }  // namespace

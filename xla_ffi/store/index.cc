@@ -8,7 +8,7 @@
 #include <cstring>
 #include <random>
 
-#include "xla_ffi/store/pipeline.h"
+#include "xla_ffi/cpu/pipeline.h"
 
 namespace tbe::store {
 namespace {
@@ -56,7 +56,7 @@ TBE_INLINE void Index::FindBlock(std::span<const uint64_t> keys, uint64_t* __res
   int32_t places[kBlock];
   int64_t left = 0;
   const auto search = [&](int64_t count, auto place, auto group_of) TBE_LAMBDA {
-    Pipeline(
+    cpu::Pipeline(
         count, [&](int64_t s) TBE_LAMBDA { return groups[place(s)] = group_of(place(s)); },
         [&](int64_t s) TBE_LAMBDA {
           const int64_t i = place(s);

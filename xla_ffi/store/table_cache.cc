@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "xla_ffi/store/pipeline.h"
+#include "xla_ffi/cpu/pipeline.h"
 #include "xla_ffi/store/table.h"
 
 namespace tbe::store {
@@ -38,7 +38,7 @@ bool StoredTable::FindCached(const Request& request) const {
 void StoredTable::Hold(const Request& request, bool warms) const {
   const int32_t* const lines = request.lines;
   const Line* const first = cache_.lines();
-  Pipeline(
+  cpu::Pipeline(
       request.count, [&](int64_t i) { return first + (IsLine(lines[i]) ? lines[i] : 0); },
       [&](int64_t i) {
         if (IsLine(lines[i])) cache_.Use(lines[i], warms);
@@ -117,7 +117,7 @@ void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& 
 void StoredTable::Trained(cpu::RowUses uses, Stamp stamp) {
   Line* const lines = cache_.lines();
   std::unique_lock lock(training_, std::defer_lock);
-  Pipeline(
+  cpu::Pipeline(
       uses.count, [&](int64_t i) { return lines + uses.rows[i]; },
       [&](int64_t i) {
         const uint32_t at = uses.rows[i], times = uses.bounds[i + 1] - uses.bounds[i];

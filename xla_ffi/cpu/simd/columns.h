@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "xla_ffi/common/formats.h"
-#include "xla_ffi/common/indices.h"
 #include "xla_ffi/cpu/kernels.h"
 
 namespace tbe::cpu {
@@ -52,13 +51,6 @@ TBE_INLINE bool AnyBit(V x) {
   Write(words, x);
   for (const uint64_t word : words) any |= word;
   return any != 0;
-}
-
-// Returns fn(the array, as a pointer of its own type).
-template <class Fn>
-TBE_INLINE auto VisitIndices(Indices indices, Fn&& fn) {
-  return indices.wide ? fn(static_cast<const int64_t*>(indices.data))
-                      : fn(static_cast<const int32_t*>(indices.data));
 }
 
 // Calls fn(start) on slices of N that cover [0, count). count is at least N, and the last slice may

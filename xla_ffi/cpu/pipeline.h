@@ -5,7 +5,7 @@
 
 #include "xla_ffi/common/lanes.h"
 
-namespace tbe::store {
+namespace tbe::cpu {
 
 // Calls use(i) for each i in [0, count) in order, with the cache line at address(i) already on its
 // way. The prefetch is here because GCC drops calls to a lambda that does nothing else.
@@ -19,4 +19,4 @@ TBE_INLINE void Pipeline(int64_t count, Address&& address, Use&& use) {
   }
 }
 
-}  // namespace tbe::store
+}  // namespace tbe::cpu
