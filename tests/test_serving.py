@@ -50,6 +50,14 @@ class PruneTest(parameterized.TestCase):
             assert_same_bits(rows_of(table, ids), rows)
             assert not rows_of(table, ids[4:] + 2**32).any()
 
+    @parameterized.parameters(*INDEXES)
+    def test_more_ids_than_one_block_of_the_search(self, index):
+        rng = np.random.default_rng(0)
+        rows = np.arange(1, 5001, dtype=np.float32)[:, None]
+        keep, ids = rng.random(len(rows)) < 0.4, rng.integers(len(rows), size=7000)
+        found = rows_of(tbe.prune(rows, keep, index=index), ids)
+        assert_same_bits(found, (rows * keep[:, None])[ids])
+
     def test_dequantizing_keeps_the_map(self):
         small = tbe.quantize(ROWS, "int4")
         found = tbe.dequantize(tbe.prune(small, [5, 1]))
