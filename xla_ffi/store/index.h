@@ -26,7 +26,8 @@ class Index {
   int64_t bytes() const { return pages_.bytes(); }
 
   // 0 if the key is absent.
-  uint64_t Find(uint64_t key) const { return capacity_ ? Probe(key, StartOf(key))->value : 0; }
+  uint64_t Find(uint64_t key) const { return Find(key, StartOf(key)); }
+  uint64_t Find(uint64_t key, Start start) const { return start ? Probe(key, start)->value : 0; }
   // The same for many keys, several times faster.
   void FindAll(std::span<const uint64_t> keys, uint64_t* values, Start* starts = nullptr) const;
   std::vector<uint64_t> FindAll(std::span<const uint64_t> keys) const;

@@ -105,7 +105,7 @@ void StoredTable::Relocate(std::span<const Entry> entries, std::span<const Locat
         if (!log_.IsLive(from[i])) return;
         log_.SetLive(from[i], false);
         log_.SetLive(to + i, true);
-        if (const Place place{index_.Find(entries[i].key)}; place.cached()) {
+        if (const Place place{index_.Find(entries[i].key, start)}; place.cached()) {
           cache_.line(place.line()).location = to + i;
         } else {
           index_.Set(entries[i].key, Place::OfRecord(to + i, place.seen()).bits, start);

@@ -116,7 +116,7 @@ void StoredTable::Load(const Misses& misses, int64_t quota, const cpu::Threads& 
 
 void StoredTable::Trained(cpu::RowUses uses, Stamp stamp) {
   Line* const lines = cache_.lines();
-  std::unique_lock lock(training_, std::defer_lock);
+  bool counted = true;  // Every line is already among the dirty and the admitted.
   cpu::Pipeline(
       uses.count, [&](int64_t i) { return lines + uses.rows[i]; },
       [&](int64_t i) {
@@ -127,16 +127,22 @@ void StoredTable::Trained(cpu::RowUses uses, Stamp stamp) {
         line.seen = Min(line.seen + times, kMostSeen);
         if (line.state == Line::State::kDirty && line.admitted) [[likely]]
           return;
-        if (!lock) lock.lock();
-        if (line.state == Line::State::kClean) log_.SetLive(line.location, false);
-        counters_.waiting_keys += line.state == Line::State::kUnseen;
-        dirty_ += std::exchange(line.state, Line::State::kDirty) != Line::State::kDirty;
-        if (line.admitted) return;
-        if (line.seen < shape_.admit_after) return cache_.rows().Initialize(at, cache_.keys()[at]);
-        line.admitted = true;
-        --counters_.waiting_keys;
-        ++counters_.rows;
+        counted = false;
+        if (!line.admitted && line.seen < shape_.admit_after)
+          cache_.rows().Initialize(at, cache_.keys()[at]);
       });
+  if (counted) return;
+  const std::lock_guard lock(training_);
+  for (const uint32_t at : std::span(uses.rows, uses.count)) {
+    Line& line = lines[at];
+    if (line.state == Line::State::kClean) log_.SetLive(line.location, false);
+    counters_.waiting_keys += line.state == Line::State::kUnseen;
+    dirty_ += std::exchange(line.state, Line::State::kDirty) != Line::State::kDirty;
+    if (line.admitted || line.seen < shape_.admit_after) continue;
+    line.admitted = true;
+    --counters_.waiting_keys;
+    ++counters_.rows;
+  }
 }
 
 void StoredTable::Clean(std::span<const int32_t> lines) {
