@@ -66,10 +66,10 @@ def serving_runner(function: Callable[..., Any], tables: Any, batches: Sequence[
 
 def _scanned(step: Callable[..., Any]) -> Callable[..., Any]:
     def steps(tables: Any, state: Any, stacked: Any, cotangent: jax.Array) -> Any:
-        start = jnp.zeros_like(cotangent), tables, state
-        return jax.lax.scan(lambda x, batch: (step(*x[1:], batch, cotangent), ()), start, stacked)[
-            0
-        ]
+        def turn(last: Any, batch: Any) -> Any:
+            return step(*last[1:], batch, cotangent), ()
+
+        return jax.lax.scan(turn, (jnp.zeros_like(cotangent), tables, state), stacked)[0]
 
     return steps
 
