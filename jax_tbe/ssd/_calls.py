@@ -1,7 +1,8 @@
 """The primitive through which programs reach a store. xla_ffi/store/calls.cc is its other side.
 
-A call is an array table's `Op` on empty tables, with keys beside its ids. An id there says only
-that its key counts (0 and up) or does not.
+A call is an array table's `Op` on empty tables, with keys beside its ids. A negative id there
+says that its key does not count. The others are 0 or, in a compacted gradient, how many times after
+the first the key was met.
 
 In a user's program a call is an ordered effect, and records its failure. An eager call raises its
 failure, and keeps its order by waiting, which spares it JAX's slow dispatch of effects.

@@ -14,7 +14,9 @@ from jax_tbe import _checks, _ops
 from jax_tbe._keys import Keys
 from jax_tbe._reading import Shapes
 from jax_tbe._sparse_grad import SparseGrad
+from jax_tbe._term import Term
 from jax_tbe.ssd._calls import Call, Kind
+from jax_tbe.ssd._engine import engine
 
 
 @jax.tree_util.register_dataclass
@@ -47,9 +49,27 @@ class StoreGrad(SparseGrad):
 
     def compact(self, capacity: int | Sequence[int]) -> StoreGrad:
         """The same gradient with one entry for each distinct key, in `capacity` of them a table."""
-        grad = self._numbered().compact(capacity)
+        numbered = self._numbered()
+        grad = numbered.compact(capacity)
+        (term,) = grad.terms
         keys = jnp.concatenate([*self.keys, np.zeros((1, 2), np.uint32)])
-        return self.of(grad, self.store, [keys.at[grad.terms[0].ids].get(mode="clip")])
+        met = self._meetings(numbered).compact(capacity).terms[0].cotangent
+        repeats = jnp.minimum(met, engine().MOST_SEEN).astype(jnp.int32) - 1
+        counted = dataclasses.replace(term, ids=jnp.where(term.ids < 0, term.ids, repeats))
+        grad = dataclasses.replace(grad, terms=(counted,))
+        return self.of(grad, self.store, [keys.at[term.ids].get(mode="clip")])
+
+    def _meetings(self, numbered: SparseGrad) -> SparseGrad:
+        """`numbered` for tables of dim 1, with how often each key was met as its gradient."""
+        shapes, terms = tuple((rows, 1) for rows, _ in numbered.shapes), []
+        for own, term in zip(self.terms, numbered.terms, strict=True):
+            reading = dataclasses.replace(
+                term.reading, pooling="sum", weighted=True, per_feature=True
+            )
+            bags = [term.ids, term.offsets, own.ids.astype(jnp.float32) + 1]
+            ones = jnp.ones(reading.output_shape(shapes), jnp.float32)
+            terms.append(Term.of(reading, bags, ones, None, term.after))
+        return SparseGrad.of_terms(shapes, terms)
 
     def rows(self, capacity: int | Sequence[int]) -> list[tuple[Keys, jax.Array, jax.Array]]:  # type: ignore[override]
         """For each table, `(keys, gradients, count)`. Those past `count` are padding."""

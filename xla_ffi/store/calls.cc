@@ -189,6 +189,33 @@ void AttachState(Training& training, const Cache& cache) {
   }
 }
 
+// A compacted gradient's ids, if any says that its key was met more than once. Otherwise null.
+const int32_t* Repeats(const UpdateCall& call) {
+  const Batch& batch = call.batches[0];
+  if (call.batches.size() > 1 || batch.bags != batch.capacity) return nullptr;
+  const auto* const ids = static_cast<const int32_t*>(batch.ids.data);
+  int32_t any = 0;
+  for (int64_t i = 0; i < batch.capacity; ++i) any |= ids[i] > 0;
+  return any ? ids : nullptr;
+}
+
+// Passes on a request's lines, each as often as its key was met.
+void PassRepeated(const Request& request, const int32_t* repeats, const cpu::Stepped& stepped) {
+  constexpr int64_t kStep = INT32_MAX / kMostSeen;
+  uint32_t lines[kStep];
+  int32_t bounds[kStep + 1] = {};
+  for (int64_t i = 0; i < request.count;) {
+    int64_t count = 0;
+    for (; count < kStep && i < request.count; ++i) {
+      if (request.lines[i] < 0 || request.lines[i] == Request::kForeign) continue;
+      lines[count] = request.lines[i];
+      bounds[count + 1] = bounds[count] + Min<int32_t>(repeats[i], kMostSeen - 1) + 1;
+      ++count;
+    }
+    stepped(request.table, {lines, bounds, count});
+  }
+}
+
 void ServeUpdate(Frame& frame, const cpu::Threads& threads, const Runner& runner) {
   UpdateCall call(frame);
   Write(call.status, Fault{});
@@ -196,13 +223,14 @@ void ServeUpdate(Frame& frame, const cpu::Threads& threads, const Runner& runner
   Keyed keyed(call, frame);
   const auto frozen = [&](int64_t t) { return call.training[t].kind == Training::kFrozen; };
   const auto run = [&](Store& store) {
+    const int32_t* const repeats = Repeats(call);
     Store::Session session(store, true, threads);
     std::vector<Request> requests = keyed.Requests(store);
     std::erase_if(requests, [&](const Request& request) {
       if (frozen(request.table)) keyed.MarkForeign(request);
       return frozen(request.table);
     });
-    session.Fetch(std::move(requests), false);
+    session.Fetch(requests, false);
     for (size_t t = 0; t < call.tables.size(); ++t) {
       call.tables[t].rows = kMaxCount;
       if (frozen(t)) continue;
@@ -213,7 +241,13 @@ void ServeUpdate(Frame& frame, const cpu::Threads& threads, const Runner& runner
     call.count = &step;
     FaultKey fault = kNoFault;
     session.Train([&](const cpu::Stepped& stepped) {
-      return !SpoilsBatch(fault = cpu::Execute(call, threads, stepped));
+      fault = cpu::Execute(call, threads, repeats ? cpu::Stepped() : stepped);
+      if (SpoilsBatch(fault)) return false;
+      for (const Request& request : requests) {
+        if (repeats)
+          PassRepeated(request, repeats + (request.lines - keyed.lines()[0].data()), stepped);
+      }
+      return true;
     });
     keyed.Raise(fault, &session);
   };
