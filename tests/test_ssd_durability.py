@@ -1,6 +1,7 @@
 """Commits, snapshots, kills and damage. tests/store_engine has power cuts and races."""
 
 import errno
+import functools
 import gc
 import os
 import resource
@@ -123,6 +124,24 @@ def test_snapshots_share_files_and_can_be_read_beside_the_writer(path):
                 store.delete_snapshot("one")
         store.delete_snapshot("one")
         assert store.snapshots() == [] and {p.stat().st_nlink for p in path.glob("*.rows")} == {1}
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_step_of_an_earlier_opening_stops_the_next_commit(forgotten, path):
+    with opened(path) as store:
+        taken = store.step
+        step = jax.jit(functools.partial(train, store, [1])).lower().compile()
+    if forgotten:
+        del store
+        jax.clear_caches()
+        gc.collect()
+        tbe.check()
+    with opened(path) as store, opened(path.with_name("other")) as other:
+        step()
+        other.commit()
+        with pytest.raises(StoreError, match="traced with an earlier Store"):
+            store.commit()
+        assert store.step == taken
 
 
 def test_use_after_close(path):

@@ -10,19 +10,26 @@ namespace {
 struct Known {
   std::weak_ptr<Store> store;
   std::shared_ptr<Recorded> recorded;
+
+  bool IsOpen() const {
+    const std::shared_ptr<Store> alive = store.lock();
+    return alive && !alive->closed();
+  }
 };
 
 std::mutex registry_mutex;
 auto& registry = *new std::map<int64_t, Known>;  // Guarded by registry_mutex.
-int64_t last_number = 0;                         // Likewise.
+auto& paths = *new std::vector<std::string>(1);  // By number, from 1. Likewise.
 auto& recorded_of_none = *new Recorded;
 
 }  // namespace
 
 int64_t Register(const std::shared_ptr<Store>& store) {
   const std::lock_guard lock(registry_mutex);
-  registry[++last_number] = {store, store->recorded()};
-  return last_number;
+  const int64_t number = paths.size();
+  paths.push_back(store->options().path);
+  registry[number] = {store, store->recorded()};
+  return number;
 }
 
 std::shared_ptr<Store> Registered(int64_t number) {
@@ -36,6 +43,15 @@ std::shared_ptr<Store> Registered(int64_t number) {
 void RecordFailure(int64_t number, std::exception_ptr failure) {
   const std::lock_guard lock(registry_mutex);
   const auto found = registry.find(number);
+  if (number < std::ssize(paths) && (found == registry.end() || !found->second.IsOpen())) {
+    for (const auto& [other, known] : registry) {
+      if (paths[other] != paths[number] || !known.IsOpen()) continue;
+      return known.recorded->Add(std::make_exception_ptr(Error(Text(
+          "a compiled call was refused, since its function was traced with an earlier Store of ",
+          paths[number],
+          ", which is closed. Define the function again, or call jax.clear_caches()"))));
+    }
+  }
   (found == registry.end() ? recorded_of_none : *found->second.recorded).Add(failure);
 }
 

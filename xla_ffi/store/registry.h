@@ -10,7 +10,8 @@ int64_t Register(const std::shared_ptr<Store>& store);
 // Throws if it is gone.
 std::shared_ptr<Store> Registered(int64_t number);
 
-// Adds to the store's `recorded()`, also if the store is gone.
+// Adds to the store's `recorded()`, also if the store is gone. If it is closed, and its path has
+// been opened again, the new store is told in its place.
 void RecordFailure(int64_t number, std::exception_ptr failure);
 // Throws and clears one failure of any store.
 void RaiseAnyRecorded();

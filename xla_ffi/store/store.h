@@ -92,6 +92,7 @@ class Store {
   std::vector<std::string> Snapshots();
   void Close();  // Without committing. It may be called again.
 
+  bool closed() const { return *closed_; }
   const std::shared_ptr<Recorded>& recorded() const { return recorded_; }
 
  private:
