@@ -306,6 +306,27 @@ def test_a_store_resumes_from_the_same_step_as_the_tree(tmp_path, monkeypatch):
         Checkpoints(tmp_path / "run").restore(np.zeros((1, 1), np.float32))
 
 
+def test_a_reader_of_a_snapshot_does_not_stop_saves(tmp_path):
+    tables = [tbe.ssd.Table(dim=1)]
+    with tbe.ssd.Store(tmp_path / "store", tables) as store:
+        checkpoints = Checkpoints(tmp_path / "run", keep=1, store=store)
+        checkpoints.resume({})
+        with tbe.ssd.Store(store.path / "snapshots" / store.snapshots()[0], tables, read_only=True):
+            for step in (1, 2):
+                checkpoints.save(step, {})
+            assert checkpoints.steps() == [2] and len(store.snapshots()) == 2
+        checkpoints.save(3, {})
+        assert len(store.snapshots()) == 1
+
+
+def test_a_save_without_the_store_does_not_replace_those_with_it(tmp_path):
+    with tbe.ssd.Store(tmp_path / "store", [tbe.ssd.Table(dim=1)]) as store:
+        Checkpoints(tmp_path / "run", store=store).resume(5)
+        with pytest.raises(ValueError, match="store: expected the one"):
+            Checkpoints(tmp_path / "run", keep=1).save(1, 6)
+        assert Checkpoints(tmp_path / "run", store=store).resume(0) == (5, 0)
+
+
 def test_version_1_still_opens():
     """Rows 0 to 4 of `np.arange(15).reshape(5, 3)`, saved by row and by column on two devices."""
     found = Checkpoints(cases.ROOT / "tests" / "data" / "checkpoint_v1").restore()

@@ -1,5 +1,6 @@
 """`Checkpoints`: a directory of steps, each beside a snapshot of any store."""
 
+import errno
 import os
 import re
 import uuid
@@ -56,14 +57,21 @@ class Checkpoints:
                 f"step: expected more than {steps[-1]}, the latest in {self.path}, got "
                 f"{step}. To go back to an earlier step, first `delete` the later ones"
             )
+        if steps and self._store is None and _has_store(self._folder(steps[-1])):
+            raise ValueError(
+                f"store: expected the one that {self._folder(steps[-1])} was saved with, got None. "
+                "To save without it, use another directory"
+            )
         manifest, arrays = _tree.flatten(tree)
         jax.block_until_ready(arrays)  # `check` waits only for what this thread has dispatched.
         check()
         prefix, snapshot = self._claim(), None
         if self._store is not None:
             # The snapshot comes first, so that no checkpoint is ever without its own.
+            if (snapshot := f"{prefix}{step}") in self._store.snapshots():
+                self._store.delete_snapshot(snapshot)
             self._drop_snapshots(prefix)
-            self._store.snapshot(snapshot := f"{prefix}{step}")
+            self._store.snapshot(snapshot)
         _step.write(self._folder(step), {"snapshot": snapshot} | manifest, arrays)
         if self._keep:
             _step.remove(map(self._folder, [*steps, step][: -self._keep]))
@@ -79,12 +87,15 @@ class Checkpoints:
     ) -> Any:
         """Reads a checkpoint, and takes the store back to its snapshot.
 
+        That drops the store's later steps, whatever the arguments. To read a checkpoint and leave
+        its store alone, make the `Checkpoints` without `store`.
+
         Args:
           like: a tree with the saved shapes and the placement that is wanted, which may differ from
             the saved one. Its arrays may be `jax.ShapeDtypeStruct`s. NNX objects in it are updated
             in place. Without it, the result is a flat dict by path, on the default device.
           step: by default the latest.
-          partial: allow `like` to leave parts out, and the checkpoint's store to be left alone.
+          partial: allow `like` to leave parts out, and `store` to be None though one was saved.
           donate: free the arrays of `like` first, so that the tables are not in memory twice.
 
         Raises:
@@ -165,9 +176,21 @@ class Checkpoints:
     def _drop_snapshots(self, prefix: str, *saved: int) -> None:
         """Deletes this directory's snapshots that have no checkpoint.
 
-        A shared file system may not yet list the step that was just `saved`.
+        A shared file system may not yet list the step that was just `saved`. A snapshot that a
+        reader has open is left for a later call.
         """
         kept = {f"{prefix}{step}" for step in (*self.steps(), *saved)}
         for name in () if self._store is None else self._store.snapshots():
             if name.startswith(prefix) and name not in kept:
-                self._store.delete_snapshot(name)
+                try:
+                    self._store.delete_snapshot(name)
+                except OSError as error:
+                    if error.errno != errno.EBUSY:
+                        raise
+
+
+def _has_store(folder: Path) -> bool:
+    try:
+        return bool(_step.read_manifest(folder).get("snapshot"))
+    except ValueError:  # A damaged step does not stop a new one.
+        return False
