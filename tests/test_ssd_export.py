@@ -1,7 +1,10 @@
 """Buckets, views, resharding, admission and eviction."""
 
+import collections
 import dataclasses
+import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,7 +63,10 @@ def test_a_view_is_fixed_and_lazy(tmp_path):
         mask = rng.random(3000) < 0.5
         for index in (7, -1, slice(5, 900, 7), slice(None, None, -1), [3, 3, -2], mask, [], ...):
             cases.assert_same_bits(view.weights[index], expected.weights[index])
-        cases.assert_same_bits(view.weights[2:9, 1:3], expected.weights[2:9, 1:3])
+        rows = 7, slice(2, 4), [0, 5], [[0], [5]], np.isin(np.arange(3000), [1, 4])
+        columns = 3, slice(1, 3), [1, 2], None, ...
+        for index in itertools.product(rows, columns):
+            cases.assert_same_bits(view.weights[index], expected.weights[index])
         for index in (3000, [-3001], 1.5):
             with pytest.raises(IndexError, match="rows under 3000"):
                 view.weights[index]
@@ -115,6 +121,19 @@ def test_split_parts_load_into_any_number_of_stores(tmp_path):
                 assert shard.step == 1
                 ids += own.tolist()
         assert ids == parts[1][0].tolist()
+
+
+def test_loading_every_part_of_the_views_gives_the_same_store(tmp_path):
+    def opened(name):
+        return tbe.ssd.Store(tmp_path / name, [tbe.ssd.Table(3)] * 2, optimizer=ADAM)
+
+    with opened("old") as old, opened("new") as new:
+        for keys in ([9], [1, 2, 2], [2]):
+            train(old, keys)
+        names = "weights", "ids", "state", "seen", "last_step"
+        new.load(**{name: [getattr(v, name) for v in old.view()] for name in names}, step=old.step)
+        assert stores.contents(new) == stores.contents(old)
+        assert new.evict(min_count=2) == 2
 
 
 @pytest.mark.parametrize(
@@ -236,6 +255,44 @@ def test_admission_counts_every_occurrence(cache_bytes, tmp_path):
         assert store.read([10, 11]).weights.ravel().tolist() == [-3, -1]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_compacted_sum_counts_keys_as_the_plain_sum_does(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    tables = [tbe.ssd.Table(dim, init_scale=0, admit_after=4) for dim in (2, 2, 2)]
+    optimizer = tbe.optim.per_table([SGD, None, SGD])
+    options = {"feature_tables": [2, 0, 1, 0], "pooling": cases.POOLINGS[seed]}
+    batches = [
+        [[(rng.zipf(1.2, rng.integers(60)) % 500).tolist() for _ in range(4)] for _ in range(4)]
+        for _ in range(3)
+    ]
+
+    def train_from(name, zero):
+        with tbe.ssd.Store(tmp_path / name, tables, optimizer=optimizer) as store:
+            grad = zero(store)
+            for batch in batches:
+                bags = tbe.Bags.from_lists(batch, keys=True, capacity=1000)
+                output, pullback = store.sparse_vjp(bags, **options)
+                grad += pullback(np.zeros(output.shape, np.float32))
+            store.apply(grad * 2)
+            return [dict(zip(v.ids.tolist(), v.seen.tolist(), strict=True)) for v in store.view()]
+
+    def admitted(*features):
+        met = collections.Counter(k for b in batches for f in features for bag in b[f] for k in bag)
+        return {key: count for key, count in met.items() if count >= 4}
+
+    expected = [admitted(1, 3), {}, admitted(0)]
+    assert train_from("plain", lambda store: 0) == expected
+    assert train_from("compacted", lambda store: store.zero_grad(500)) == expected
+
+
+def test_a_compacted_count_stops_at_the_limit(tmp_path):
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(1)], optimizer=SGD) as store:
+        output, pullback = store.sparse_vjp(stores.one_hot(np.arange(300)))
+        grad = pullback(np.zeros_like(output)).compact(300)
+        store.apply(jax.lax.fori_loop(0, 40, lambda _, grad: grad + grad, grad))
+        assert set(store.view()[0].seen.tolist()) == {2**24 - 1}
+
+
 @pytest.mark.parametrize("admit_after", [1, 3, 3000])
 def test_admission_counts_hot_keys_and_rows_that_threads_share(admit_after, tmp_path):
     keys = np.random.default_rng(0).zipf(1.2, 60_000) % 2**40
@@ -310,6 +367,16 @@ def test_stats(tmp_path):
         (lambda s: s.write([1], np.ones((1, 2)), {"mu": 0}, 0), "state: expected a dict of"),
         (lambda s: s.load([np.ones((1, 2))], [[1]]), "one for each of 2 tables"),
         (lambda s: s.load([np.ones((1, 2))] * 2, [[1]] * 2, [[1], [2]]), r"counts\[1\]"),
+        (
+            lambda s: s.load([np.ones((1, 2))] * 2, [[1]] * 2, seen=[[1], [-1]]),
+            r"seen\[1\]: .* 0 to",
+        ),
+        (
+            lambda s: s.load([np.ones((1, 2))] * 2, [[1]] * 2, seen=[[1], []]),
+            r"seen\[1\]: .* shape",
+        ),
+        (lambda s: s.load([np.ones((1, 2))] * 2, [[1]] * 2, last_step=[[1]] * 2), "0 to 0, got 1"),
+        (lambda s: jax.jit(s.prefetch)(stores.one_hot([1])), "Call prefetch outside jit"),
         (lambda s: s.snapshot("../x"), "name: expected 1 to 255 bytes"),
         (lambda s: s.restore("none"), "name: expected one of this store's snapshots"),
         (lambda s: s.evict(max_age=0), "max_age: expected 1 to"),

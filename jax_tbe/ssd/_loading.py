@@ -12,7 +12,7 @@ from jax_tbe._checks import describe
 from jax_tbe._convert import as_array, as_integers, is_tensor
 from jax_tbe._keys import Keys
 from jax_tbe.optim._kinds import KINDS
-from jax_tbe.ssd._engine import as_parts
+from jax_tbe.ssd._engine import as_parts, engine
 from jax_tbe.ssd._finite import finite_as
 from jax_tbe.ssd._host import HostCalls, flat_keys
 from jax_tbe.ssd._table import Layout, Table, check_schema, schema_of
@@ -60,6 +60,8 @@ class Loading(HostCalls):
         *,
         state: Sequence[Mapping[str, Any]] | None = None,
         step: int | None = None,
+        seen: Sequence[ArrayLike] | None = None,
+        last_step: Sequence[ArrayLike] | None = None,
     ) -> int:
         """Writes the exported rows that lie in this store's buckets, and returns how many.
 
@@ -71,6 +73,9 @@ class Loading(HostCalls):
           counts: for each table, the rows in each bucket. Only their sums are checked.
           state: for each table, its optimizer state. By default, zeros.
           step: the step count to take on. It must come with `state`.
+          seen: for each table, `View.seen`. By default zeros, so that `evict(min_count=...)` drops
+            the rows until training has met them again.
+          last_step: for each table, `View.last_step`. By default, the step count.
 
         Raises:
           BadValueError: for a value that `write` would refuse. Nothing changes then.
@@ -81,8 +86,11 @@ class Loading(HostCalls):
             step = _checks.integer("step", step, 0, 2**31 - 1)
         tables = _checked_tables(self._layouts, weights, ids, counts, state)
         step = self.step if step is None else step
+        sizes = [len(keys) for keys, _ in tables]
+        ages = _of_each_row("last_step", last_step, sizes, default=step, most=step)
+        met = _of_each_row("seen", seen, sizes, default=0, most=engine().MOST_SEEN)
         self._settled().set_step(step)
-        return sum(self._write_own(t, *table, step, 0) for t, table in enumerate(tables))
+        return sum(self._write_own(t, *table, ages[t], met[t]) for t, table in enumerate(tables))
 
     def load_from(self, source: Self) -> int:
         """Copies what another store holds of this one's buckets, and returns how many rows.
@@ -131,18 +139,35 @@ class Loading(HostCalls):
         return written
 
 
+def _expect_list(name: str, each: Any, tables: int) -> None:
+    if not isinstance(each, list | tuple) or len(each) != tables:
+        raise ValueError(
+            f"{name}: expected a list with one for each of {tables} tables, got {describe(each)}"
+        )
+
+
+def _of_each_row(name: str, given: Any, sizes: list[int], default: int, most: int) -> list[Any]:
+    """For each table, a number for each of its rows, or `default` for all."""
+    if given is None:
+        return [default] * len(sizes)
+    _expect_list(name, given, len(sizes))
+    arrays = [np.asarray(as_integers(f"{name}[{t}]", each)) for t, each in enumerate(given)]
+    for t, (array, size) in enumerate(zip(arrays, sizes, strict=True)):
+        if array.shape != (size,):
+            raise ValueError(f"{name}[{t}]: expected the shape [{size}], got {describe(array)}")
+        for extreme in (array.min(initial=0), array.max(initial=0)):
+            _checks.integer(f"{name}[{t}]", extreme, 0, most)
+    return arrays
+
+
 def _checked_tables(
     layouts: Sequence[Layout], weights: Any, ids: Any, counts: Any, state: Any
 ) -> list[tuple[np.ndarray, list[Any]]]:
     """The arguments of `load`, as each table's keys, and its weights and state."""
     given = {"weights": weights, "ids": ids, "counts": counts, "state": state}
     for name, each in given.items():
-        listed = isinstance(each, list | tuple) and len(each) == len(layouts)
-        if not listed and (each is not None or name in ("weights", "ids")):
-            raise ValueError(
-                f"{name}: expected a list with one for each of {len(layouts)} tables, "
-                f"got {describe(each)}"
-            )
+        if each is not None or name in ("weights", "ids"):
+            _expect_list(name, each, len(layouts))
     tables = []
     for t, layout in enumerate(layouts):
         keys = flat_keys(f"ids[{t}]", ids[t])

@@ -125,8 +125,10 @@ class Store(ModelCalls, Exporting, Loading, Handle):
 
     def prefetch(self, bags: Bags, *, feature_tables: Sequence[int] | None = None) -> None:
         """Starts reading a later batch's rows from the disk, and returns at once."""
-        if not isinstance(bags, Bags) or _checks.is_traced(*jax.tree.leaves(bags)):
-            raise TypeError(f"bags: expected a jax_tbe.Bags, outside jit, got {describe(bags)}")
+        if not isinstance(bags, Bags):
+            raise TypeError(f"bags: expected a jax_tbe.Bags, got {describe(bags)}")
+        if _checks.is_traced(*jax.tree.leaves(bags)):
+            raise TypeError("bags: expected values, got traced ones. Call prefetch outside jit")
         reading = plan_reading(self._shapes, bags, feature_tables, "sum", False, False, [True])
         keys = np.asarray(Keys(bags.ids))
         bounds = np.asarray(bags.offsets)[np.cumsum([0, *reading.batch_sizes])]

@@ -45,9 +45,13 @@ class LazyRows:
         if rows is Ellipsis:
             return self[:][index]
         places = self._places(rows)
-        out = np.empty((*places.shape, *self.shape[1:]), self.dtype)
+        out = np.empty((places.size, *self.shape[1:]), self.dtype)
         self._native.read(places.reshape(-1), as_parts([*[None] * self._part, out]))
-        return out[(*[slice(None)] * places.ndim, *columns)]
+        if not columns:
+            return out.reshape(places.shape + self.shape[1:])[()]
+        # NumPy pairs an array of rows with one of columns, and crosses a slice with it.
+        read = slice(None) if isinstance(rows, slice) else np.arange(len(out)).reshape(places.shape)
+        return out[(read, *columns)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
