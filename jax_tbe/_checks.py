@@ -33,6 +33,11 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
+def is_compiling() -> bool:
+    """Whether `jit`, `eval_shape` or the like is tracing the caller."""
+    return is_traced(jax.lax.neg(np.int32(0)))
+
+
 def index(value: Any) -> int | None:
     """`value` as a Python int, or None if it is not an integer."""
     try:

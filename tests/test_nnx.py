@@ -157,6 +157,14 @@ def test_a_step_makes_nothing_table_sized(loss):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 100_000
 
 
+def test_one_array_starts_two_tables():
+    embed = tnx.Embeddings(dict.fromkeys("ab", jnp.ones((3, 1))))
+    optimizer = tnx.Optimizer(embed, optax.sgd(1.0), tbe.optim.sgd(1.0))
+    step = tnx.jit_step(train(lambda embed, bags: embed(bags)["b"].sum()), embed, optimizer)
+    step(tbe.Bags.from_lists([[[0]], [[2]]]))
+    assert [x.ravel().tolist() for x in embed.by_name().values()] == [[1, 1, 1], [1, 1, 0]]
+
+
 def test_jit_step_is_in_place_and_follows_other_state():
     model = Model(rows=5000, dtype=jnp.bfloat16)
     model.dropout, model.norm = nnx.Dropout(0.5), nnx.BatchNorm(1, rngs=nnx.Rngs(1))

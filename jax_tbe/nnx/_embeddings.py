@@ -91,6 +91,8 @@ class Embeddings(nnx.Module):
       out_dtype: float32, bfloat16 or float16.
       skip_bad_ids: treat ids that are out of range as padding.
       sharding: a mesh over which to spread the tables, or a `jax_tbe.sharding.Plan` for them.
+        If the tables have different optimizers, or some are frozen, it must be a plan that was
+        given those.
       rngs: its `params` stream creates the tables. Needed only for a `Table`.
 
     Attributes:
@@ -126,7 +128,7 @@ class Embeddings(nnx.Module):
         if rngs is None and any(isinstance(table, Table) for table in tables.values()):
             raise ValueError("rngs: expected an nnx.Rngs to create a Table, got None")
         if sharding is None:
-            self._hold([_whole(name, table, rngs) for name, table in tables.items()])
+            self._hold(_apart([_whole(name, table, rngs) for name, table in tables.items()]))
         else:
             self._hold(_sharded(tables, sharding, self.feature_tables, rngs))
 
@@ -170,7 +172,10 @@ class Embeddings(nnx.Module):
         return served
 
     def by_name(self) -> dict[str, Any]:
-        """Each whole table. Sharded ones are gathered on the host, by every process."""
+        """Each whole table. Sharded ones are gathered on the host, by every process.
+
+        The others are the module's own arrays, which the next `jit_step` call frees.
+        """
         tables = self.tables.get_value()
         whole = tables.gather() if isinstance(tables, ShardedTables) else tables
         return dict(zip(self.table_names, whole, strict=True))
@@ -267,6 +272,15 @@ def _whole(name: str, table: Any, rngs: Any) -> Any:
     table = _create(table, rngs.params()) if isinstance(table, Table) else table
     stored(f"tables[{name!r}]", table)
     return to_device(table) if isinstance(table, np.ndarray) else table
+
+
+def _apart(tables: list[Any]) -> list[Any]:
+    """Copies an array that comes again, since a step cannot be donated one twice."""
+    firsts: dict[int, int] = {}
+    return [
+        jnp.copy(x) if isinstance(x, jax.Array) and firsts.setdefault(id(x), t) != t else x
+        for t, x in enumerate(tables)
+    ]
 
 
 def _sharded(

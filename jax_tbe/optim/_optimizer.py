@@ -160,7 +160,8 @@ class Optimizer:
             if unlike := [t for t in others if rules[t] is not rules[first]]:
                 raise ValueError(
                     f"tables: expected one optimizer for tables {first} and {unlike[0]}, which "
-                    "their plan stacks in one array, got two. Give sharding.plan this optimizer"
+                    "their plan stacks in one array, got two. Place the tables by "
+                    "sharding.plan(tables, mesh, optimizer=optim.per_table([...]))"
                 )
         return tuple(rules[members[0]] for members in plan.members) if plan else rules
 

@@ -171,6 +171,7 @@ class Plan:
                 f"init: expected a function, or one for each of {len(self.tables)} tables, got "
                 f"{describe(init)}"
             )
+        _shards.refuse_under_jit()
         words, impl = np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)
 
         @functools.lru_cache(maxsize=1)

@@ -8,11 +8,20 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from jax_tbe import _checks
 from jax_tbe.sharding._columns import column_shard, whole_rows
 from jax_tbe.sharding._layout import Layout
 from jax_tbe.sharding._placement import TableSpec
 
 _SLICE_ELEMENTS = 1 << 19
+
+
+def refuse_under_jit() -> None:
+    if _checks.is_compiling():
+        raise TypeError(
+            "sharded tables and their state are made and gathered through the host, so not under "
+            "jit or eval_shape. Make this call outside; `plan.abstract()` gives the shapes alone"
+        )
 
 
 def rows_of(array: Any, start: int, stop: int) -> np.ndarray:
@@ -29,6 +38,7 @@ def build(
     read: Callable[[int, int, int], Any],
 ) -> jax.Array:
     """An array whose rows are of the type `like`. The host holds one shard at a time."""
+    refuse_under_jit()
     shelf = layout.shelves[array]
     sharding = NamedSharding(mesh, shelf.spec(ndim))
     columns, step = layout.index(shelf.column_axes), max(_SLICE_ELEMENTS // like.dim, 1)
@@ -61,6 +71,7 @@ def gather(
     layout: Layout, tables: Sequence[int], like: TableSpec, array: jax.Array
 ) -> dict[int, np.ndarray]:
     """The whole of each of `tables`, which `array` holds."""
+    refuse_under_jit()
     if not array.is_fully_addressable:
         array = multihost_utils.process_allgather(array, tiled=True)
     host, found = np.asarray(array), {}

@@ -5,9 +5,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import jax
-import numpy as np
-
 from jax_tbe import _checks
 
 
@@ -38,7 +35,7 @@ def checked_path(name: str, path: Any) -> Path:
 
 
 def refuse_under_jit(owner: str) -> None:
-    if _checks.is_traced(jax.lax.neg(np.int32(0))):
+    if _checks.is_compiling():
         raise TypeError(
             f"of a {owner}'s calls, only lookup, sparse_vjp and apply work under jit. This one "
             "would run once, while the function is traced: call it outside"

@@ -97,7 +97,7 @@ def test_misuse_of_sharded_tables():
         plan.place(host[::-1])
     with pytest.raises(ValueError, match=r"read\(\d, 0, 2\d\): expected"):
         plan.build(lambda *_: host[0][:1])
-    with pytest.raises(ValueError, match=r"Give sharding.plan this optimizer"):
+    with pytest.raises(ValueError, match=r"Place the tables by sharding.plan"):
         tbe.optim.per_table([ADAM, None]).init(tables)
     with pytest.raises(ValueError, match=r"tables.arrays: expected the plan's"):
         ADAM.init(jax.tree.map(lambda x: x[:8], tables))
@@ -146,3 +146,32 @@ def test_state_round_trip(split):
     assert jax.tree.map(describe, placed) == jax.tree.map(
         describe, optimizer.init(plan.place(host))
     )
+
+
+def test_calls_through_the_host_are_refused_under_jit():
+    tables = [np.ones((100, 4), np.float32)]
+    plan, state = sharding.plan(tables, make_mesh()), ADAM.init(tables)
+    for call, argument in (
+        (plan.create, jax.random.key(0)),
+        (plan.place, tables),
+        (plan.place_state, state),
+        (plan.gather_state, plan.place_state(state)),
+        (sharding.ShardedTables.gather, plan.place(tables)),
+    ):
+        with pytest.raises(TypeError, match="not under jit or eval_shape"):
+            jax.eval_shape(call, argument)
+
+
+def test_a_flax_module_freezes_one_of_two_like_tables():
+    tnx = pytest.importorskip("jax_tbe.nnx", exc_type=ImportError)
+    dense = pytest.importorskip("optax").sgd(1.0)
+    tables = dict.fromkeys("ab", np.ones((5000, 1), np.float32))
+    sparse, mesh = {"a": None, "b": tbe.optim.sgd(1.0)}, make_mesh()
+    with pytest.raises(ValueError, match=r"Place the tables by sharding.plan"):
+        tnx.Optimizer(tnx.Embeddings(tables, sharding=mesh), dense, sparse)
+    each = tbe.optim.per_table(list(sparse.values()))
+    embed = tnx.Embeddings(tables, sharding=sharding.plan([*tables.values()], mesh, optimizer=each))
+    bags = tbe.Bags.from_lists([[[0]] * 8] * 2)
+    grads = tnx.grad(lambda embed: sum(embed(bags).values()).sum())(embed)
+    tnx.Optimizer(embed, dense, sparse).update(embed, grads)
+    assert [x[0, 0] for x in embed.by_name().values()] == [1, -7]
