@@ -18,7 +18,7 @@ int64_t staging_bytes = 0;
 int64_t BytesOf(const Buffer& buffer) { return buffer.size() * buffer.element_bytes; }
 int64_t RoomFor(const Buffer& buffer) { return (BytesOf(buffer) + 63) / 64 * 64; }
 
-void Copy(const Buffer& to, const Buffer& from, cudaMemcpyKind kind, cudaStream_t stream) {
+void Transfer(const Buffer& to, const Buffer& from, cudaMemcpyKind kind, cudaStream_t stream) {
   if (BytesOf(from) == 0) return;
   Check(cudaMemcpyAsync(to.data, from.data, BytesOf(from), kind, stream), "cudaMemcpyAsync");
 }
@@ -48,14 +48,14 @@ void ExecuteOnHost(Frame& frame, cudaStream_t stream) {
   };
   for (Buffer& operand : frame.operands()) {
     const Buffer on_gpu = stage(operand);
-    Copy(operand, on_gpu, cudaMemcpyDeviceToHost, stream);
+    Transfer(operand, on_gpu, cudaMemcpyDeviceToHost, stream);
   }
   std::vector<Buffer> results;
   for (Buffer& result : frame.results()) results.push_back(stage(result));
   Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
   host_entry.load()(frame);
   for (size_t i = 0; i < results.size(); ++i)
-    Copy(results[i], frame.results()[i], cudaMemcpyHostToDevice, stream);
+    Transfer(results[i], frame.results()[i], cudaMemcpyHostToDevice, stream);
   Check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
 }
 

@@ -13,6 +13,11 @@ struct Platform {
         .template Ctx<ffi::ScratchAllocator>();
   }
 
+  static void Make(const Copy& copy, cudaStream_t stream, ffi::ScratchAllocator&) {
+    Check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream),
+          "cudaMemcpyAsync");
+  }
+
   // XLA takes scratch memory back when the handler returns, and hands it out again only to work
   // that comes later on the stream.
   template <class CallType>

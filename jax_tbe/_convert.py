@@ -10,7 +10,7 @@ import numpy as np
 from jax_tbe._checks import AnyArray, describe, host_array, is_real, unsigned_lists
 from jax_tbe._keys import Keys
 
-_TOO_WIDE = "No table has that many rows; keys for a store go through `jax_tbe.ssd.keys`"
+_TOO_WIDE = "Keys for a store go through `jax_tbe.ssd.keys`, and a hash map's ids need x64"
 _ALIGNMENT = 64  # XLA on the CPU takes over a buffer that is aligned so, and copies any other.
 _WORTH_ALIGNING = 1 << 16
 
@@ -83,7 +83,7 @@ def as_indices(name: str, values: Any, used: int | None = None, hint: str = _TOO
     if np.can_cast(array.dtype, dtype):
         return array if array.dtype == dtype else array.astype(dtype)
     if isinstance(array, jax.Array):
-        # The largest value is out of range for every table, so it is reported and not wrapped.
+        # The largest value is out of range for every table that `expect_whole_ids` passes.
         return jnp.minimum(array, np.asarray(np.iinfo(dtype).max, array.dtype)).astype(dtype)
     narrowed = array.astype(dtype)
     if (changed := (narrowed != array).ravel()[:used]).any():

@@ -57,6 +57,8 @@ def lookup(
     shapes, storages, arrays, plan = any_tables(tables)
     keyed = [storage.keyed for storage in storages]
     reading = plan_reading(shapes, bags, feature_tables, pooling, skip_bad_ids, per_feature, keyed)
+    for t, storage in enumerate(storages):
+        storage.expect_whole_ids(f"tables[{t}]")
     dtype = _checks.float_dtype("out_dtype", out_dtype)
     operands = _manual.vary_alike([*bag_operands(bags), *arrays])
     op = _ops.Lookup(shapes, storages, as_computed(reading, operands), dtype, False, plan)

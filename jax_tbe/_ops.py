@@ -210,6 +210,23 @@ class FindRows(Op, target="jax_tbe_find_rows"):
 
 
 @dataclasses.dataclass(frozen=True)
+class WriteRows(Op, target="jax_tbe_write_rows"):
+    """(table, rows or -1, values) -> table, in place. Only the CPU has it."""
+
+    table: Aval
+    count: int
+
+    def results(self) -> list[Aval]:
+        return [self.table]
+
+    def spec(self) -> list[int]:
+        return [self.table.shape[0], self.count, self.table.shape[1]]
+
+    def aliases(self, operands: int) -> dict[int, int]:
+        return {0: 1}
+
+
+@dataclasses.dataclass(frozen=True)
 class Report(Op, target="jax_tbe_report"):
     """(another call's status) -> nothing. A fault of a setting or a row becomes this call's."""
 

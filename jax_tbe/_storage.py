@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+
 from jax_tbe import _checks
 from jax_tbe._checks import AnyArray
 from jax_tbe._pruned import ALL_KEYS, PrunedTable
@@ -21,6 +23,14 @@ class Storage(NamedTuple):
     @property
     def keyed(self) -> bool:
         return self.index_kind == 3
+
+    def expect_whole_ids(self, name: str) -> None:
+        """Without x64, a wide id may already have been cut to that of another row."""
+        if self.num_ids >= 2**31 and jax.dtypes.canonicalize_dtype("int64") != "int64":
+            raise ValueError(
+                f"{name}: expected num_ids under 2**31 while jax_enable_x64 is off, got "
+                f"{self.num_ids}. Turn it on, or use store keys"
+            )
 
 
 class Stored(NamedTuple):

@@ -102,3 +102,15 @@ def test_only_arrow_is_taken():
         Bags.from_arrow([[1, 2]])
     with pytest.raises(ValueError, match="weights: expected one entry for each of 1"):
         Bags.from_arrow(pa.array([1]), [None, None])
+
+
+def test_weights_with_the_columns_names_go_by_them():
+    ids, weights = pa.table({"a": [1], "b": [2]}), pa.table({"b": [20.0], "a": [10.0]})
+    assert Bags.from_arrow(ids, weights).weights.tolist() == [10, 20]
+    assert Bags.from_arrow(ids, weights.rename_columns(["x", "y"])).weights.tolist() == [20, 10]
+
+
+def test_a_dictionary_of_lists():
+    column = pa.DictionaryArray.from_arrays(pa.array([0, 1, None, 0]), pa.array([[1, 2], [3]]))
+    for given in (column[1:], pa.chunked_array([column[1:2], column[2:]])):
+        assert Bags.from_arrow(given).to_lists() == [[[3], [], [1, 2]]]

@@ -324,7 +324,36 @@ def test_a_save_without_the_store_does_not_replace_those_with_it(tmp_path):
         Checkpoints(tmp_path / "run", store=store).resume(5)
         with pytest.raises(ValueError, match="store: expected the one"):
             Checkpoints(tmp_path / "run", keep=1).save(1, 6)
+        with (
+            tbe.ssd.Store(tmp_path / "other", store.tables) as other,
+            pytest.raises(ValueError, match="store: expected the one"),
+        ):
+            Checkpoints(tmp_path / "run", keep=1, store=other).save(1, 6)
         assert Checkpoints(tmp_path / "run", store=store).resume(0) == (5, 0)
+
+
+def test_a_copy_of_the_directory_leaves_the_originals_snapshots(tmp_path):
+    def opened(name, **options):
+        return tbe.ssd.Store(tmp_path / name, [tbe.ssd.Table(dim=1)], **options)
+
+    with opened("store") as store:
+        original = Checkpoints(tmp_path / "run", store=store)
+        original.resume(5)
+        for name in ("copy", "fork"):
+            shutil.copytree(original.path, tmp_path / name)
+        shutil.copytree(store.path, tmp_path / "forked store")
+        original.save(1, 6)
+        copy = Checkpoints(tmp_path / "copy", store=store)
+        for call in (lambda: copy.save(2, 7), lambda: copy.delete(0)):
+            with pytest.raises(ValueError, match="got its copy"):
+                call()
+        with opened("forked store") as forked:
+            Checkpoints(tmp_path / "fork", store=forked).save(1, 8)
+        assert original.resume(0) == (6, 1)
+        shutil.rmtree(original.path)
+        copy.save(2, 7)
+    with opened("store", read_only=True) as reader, pytest.raises(ValueError, match="read-only"):
+        Checkpoints(tmp_path / "copy", store=reader)
 
 
 def test_version_1_still_opens():

@@ -70,7 +70,8 @@ def test_version_1_still_opens():
 def test_version_1_still_means_the_same():
     tables = io.load(VERSION_1).values()
     ids = [[[4], [1]] if isinstance(table, tbe.PrunedTable) else [[0], [1]] for table in tables]
-    output = tbe.lookup(list(tables), tbe.Bags.from_lists(ids))
+    with jax.enable_x64():  # One table has 2**40 ids.
+        output = tbe.lookup(list(tables), tbe.Bags.from_lists(ids))
     np.testing.assert_array_equal(output, np.tile(VALUES, len(tables)))
 
 

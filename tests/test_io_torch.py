@@ -87,3 +87,9 @@ def test_keyed_jagged(keys):
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_lists_of_tensors_that_need_gradients():
+    weights = torch.tensor([0.5, 2.0], requires_grad=True)
+    bags = tbe.Bags.from_lists([[torch.tensor([1, 2]), [3]]], [[weights, [4.0]]])
+    assert bags.to_lists() == [[[1, 2], [3]]] and bags.weights.tolist() == [0.5, 2, 4]

@@ -58,6 +58,18 @@ class PruneTest(parameterized.TestCase):
         found = rows_of(tbe.prune(rows, keep, index=index), ids)
         assert_same_bits(found, (rows * keep[:, None])[ids])
 
+    def test_ids_past_int32_need_x64(self):
+        ids = jnp.array([3_000_000_000, 2**31 - 1], jnp.uint32)
+        table = tbe.PrunedTable.from_rows(ROWS[:2], ids, 2**32)
+        for call in (
+            lambda: tbe.lookup([table], tbe.Bags.from_padded(ids), skip_bad_ids=True),
+            lambda: jax.jit(tbe.update_rows)(table, ids, ROWS[:2]),
+        ):
+            with pytest.raises(ValueError, match="while jax_enable_x64 is off, got 4294967296"):
+                call()
+        with jax.enable_x64():
+            assert_same_bits(tbe.lookup([table], tbe.Bags.from_padded(ids)), ROWS[:2])
+
     def test_dequantizing_keeps_the_map(self):
         small = tbe.quantize(ROWS, "int4")
         found = tbe.dequantize(tbe.prune(small, [5, 1]))
@@ -122,6 +134,26 @@ class UpdateRowsTest(parameterized.TestCase):
         expected = ROWS.copy()
         expected[[8, 2]] = ROWS[:2]
         assert_same_bits(tbe.update_rows(convert(ROWS), [8, 2], ROWS[:2]), convert(expected))
+
+    @parameterized.parameters(*cases.DTYPES)
+    def test_a_float_table_is_not_copied(self, dtype):
+        update = jax.jit(tbe.update_rows, donate_argnums=0)
+        compiled = update.lower(jnp.ones((20_000, 6), dtype), np.array([3, 4]), ROWS[:2]).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 10_000
+
+    @parameterized.parameters(range(3))
+    def test_many_rows_on_one_device_and_on_a_mesh(self, seed):
+        rng = np.random.default_rng(seed)
+        ids, values = rng.integers(-3, 310, 1000), rng.random((1000, 5), np.float32)
+        table = rng.random((300, 5), np.float32)
+        expected = table.copy()
+        for row, new in zip(ids, values, strict=True):
+            if 0 <= row < len(table):
+                expected[row] = new
+        assert_same_bits(tbe.update_rows(table, ids, values, skip_bad_ids=True), expected)
+        with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))):
+            table = jax.device_put(table, jax.P("x"))
+            assert_same_bits(tbe.update_rows(table, ids, values, skip_bad_ids=True), expected)
 
     def test_it_is_in_place(self):
         update = jax.jit(tbe.update_rows, donate_argnums=0)

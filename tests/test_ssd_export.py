@@ -61,7 +61,17 @@ def test_a_view_is_fixed_and_lazy(tmp_path):
         store.evict(max_rows=0)
         cases.assert_same_bits(read_all(view.state), expected.state)
         mask = rng.random(3000) < 0.5
-        for index in (7, -1, slice(5, 900, 7), slice(None, None, -1), [3, 3, -2], mask, [], ...):
+        for index in (
+            7,
+            -1,
+            slice(5, 900, 7),
+            slice(None, None, -1),
+            [3, 3, -2],
+            mask,
+            [],
+            ...,
+            (),
+        ):
             cases.assert_same_bits(view.weights[index], expected.weights[index])
         rows = 7, slice(2, 4), [0, 5], [[0], [5]], np.isin(np.arange(3000), [1, 4])
         columns = 3, slice(1, 3), [1, 2], None, ...
@@ -332,6 +342,25 @@ def test_eviction(rule, kept, tmp_path):
         rows = store.read([1, 2, 3, 4])
         assert (np.flatnonzero(rows.found) + 1).tolist() == kept
         cases.assert_same_bits(rows.weights[~rows.found], first.weights[~rows.found])
+
+
+def test_a_frozen_table_is_evicted_only_by_name(tmp_path):
+    optimizer = tbe.optim.per_table([None, SGD])
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(1)] * 2, optimizer=optimizer) as store:
+        store.write([1, 2], np.ones((2, 1)), table=0)
+        for key in (1, 2):
+            train(store, [key], table=1)
+        assert store.evict(max_age=1, min_count=1, max_rows=1) == 1 and store.stats(0).rows == 2
+        assert store.evict(max_age=1, table=0) == 2
+
+
+def test_load_does_not_move_a_trained_stores_step(tmp_path):
+    with tbe.ssd.Store(tmp_path, [tbe.ssd.Table(1)], optimizer=SGD) as store:
+        train(store, [1])
+        for step in (0, 1000):
+            with pytest.raises(ValueError, match="step: expected 1, which this store is at"):
+                store.load([np.ones((1, 1))], [[9]], step=step)
+        assert store.load([np.ones((1, 1))], [[9]], step=1) == 1
 
 
 def test_stats(tmp_path):

@@ -56,7 +56,7 @@ def test_on_2_processes_with_a_kill_between_their_commits(tmp_path):
         assert store.load_from(tmp_path / "killed") == 200
         assert_at(store, 2)
     assert files(tmp_path / "killed") == before
-    assert run_two("recovered,checkpoints", tmp_path) == [0, 0]
+    assert run_two("recovered,checkpoints,budgets", tmp_path) == [0, 0]
 
     shutil.rmtree(tmp_path / "killed" / "store-1-of-2")
     with opened(tmp_path / "new") as store, pytest.raises(StoreError, match="A store is missing"):

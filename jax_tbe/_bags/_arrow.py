@@ -14,7 +14,7 @@ from jax_tbe._optional import optional
 
 def flatten_arrow(columns: Any, weights: Any, keys: bool) -> Flat:
     """See `Bags.from_arrow`."""
-    columns = _columns(columns)
+    weights, columns = _in_order_of(columns, weights), _columns(columns)
     _checks.integer("len(columns)", len(columns), 1, _checks.MAX_TABLES)
     weight_columns = [None] * len(columns) if weights is None else _columns(weights)
     if len(weight_columns) != len(columns):
@@ -48,6 +48,12 @@ def _pyarrow() -> Any:
     return optional("pyarrow.compute", "pyarrow", "reading Arrow columns")
 
 
+def _in_order_of(columns: Any, weights: Any) -> Any:
+    """Columns of weights that have the names of the ids' columns go by those names."""
+    names, own = (getattr(x, "column_names", []) for x in (columns, weights))
+    return weights.select(names) if own != names and sorted(own) == sorted(set(names)) else weights
+
+
 def _columns(value: Any) -> list[Any]:
     pa = _pyarrow()
     if isinstance(value, pa.Table | pa.RecordBatch):
@@ -60,6 +66,9 @@ def _read(name: str, column: Any, floats: bool) -> tuple[np.ndarray, np.ndarray,
     pa = _pyarrow()
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         raise TypeError(f"{name}: expected a pyarrow array, got {describe(column)}")
+    if pa.types.is_dictionary(column.type):  # Arrow cannot cast a dictionary of lists.
+        chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+        column = pa.chunked_array([x.dictionary_decode() for x in chunks], column.type.value_type)
     values, lengths = column, np.ones(len(column), np.int32)
     if hasattr(column.type, "value_field"):  # Any of the five kinds of list.
         values = pa.compute.list_flatten(column)

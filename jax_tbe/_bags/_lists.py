@@ -11,7 +11,7 @@ import numpy as np
 from jax_tbe import _checks
 from jax_tbe._bags._flat import Flat, flatten_lengths
 from jax_tbe._checks import AnyArray, describe
-from jax_tbe._convert import as_array, namespace
+from jax_tbe._convert import as_array, is_tensor, namespace
 from jax_tbe._keys import Keys, as_keys, unpack
 
 
@@ -59,6 +59,8 @@ def join_bags(name: str, bags: Sequence[Any], keys: bool) -> Keys | AnyArray:
         if not keys:
             expect_one_kind(name, [bag for bag in bags if len(bag)])
         return _join_keys([as_keys(name, bag) for bag in bags])
+    if kinds - {list, tuple, np.ndarray} and any(map(is_tensor, bags)):
+        return join_bags(name, [as_array(name, x) if is_tensor(x) else x for x in bags], keys)
     values = namespace(bags[0]).concatenate(bags) if _are_like_arrays(bags, kinds) else chain(bags)
     if keys or (isinstance(values, list) and values and isinstance(values[0], Keys)):
         return as_keys(name, values)

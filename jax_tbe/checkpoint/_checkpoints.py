@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import jax
 
 from jax_tbe import _checks
 from jax_tbe._faults import check
-from jax_tbe.checkpoint import _step, _tree
+from jax_tbe.checkpoint import _mark, _step, _tree
+from jax_tbe.ssd._sharded_group import Group
 
 _MAX_STEP = 2**63 - 1
 
@@ -37,6 +37,10 @@ class Checkpoints:
         self._keep = None if keep is None else _checks.integer("keep", keep, 1, _MAX_STEP)
         if store is not None and not hasattr(store, "snapshot"):
             raise TypeError(f"store: expected a jax_tbe.ssd.Store, got {_checks.describe(store)}")
+        if store is not None and store.read_only:
+            raise ValueError(
+                f"store: expected one that can go back to a snapshot, got the read-only {store}"
+            )
         self._store = store
 
     def steps(self) -> list[int]:
@@ -50,6 +54,7 @@ class Checkpoints:
 
         Raises:
           BadValueError: from `jax_tbe.check`, so that a spoilt model never replaces a good one.
+            If any process has one, all raise it.
         """
         step = _checks.integer("step", step, 0, _MAX_STEP)
         if (steps := self.steps()) and step <= steps[-1]:
@@ -57,14 +62,14 @@ class Checkpoints:
                 f"step: expected more than {steps[-1]}, the latest in {self.path}, got "
                 f"{step}. To go back to an earlier step, first `delete` the later ones"
             )
-        if steps and self._store is None and _has_store(self._folder(steps[-1])):
-            raise ValueError(
-                f"store: expected the one that {self._folder(steps[-1])} was saved with, got None. "
-                "To save without it, use another directory"
-            )
+        if steps:
+            self._expect_store_of(self._folder(steps[-1]))
         manifest, arrays = _tree.flatten(tree)
         jax.block_until_ready(arrays)  # `check` waits only for what this thread has dispatched.
-        check()
+        if jax.process_count() == 1:
+            check()
+        else:
+            Group.of(jax.sharding.Mesh(jax.devices(), "devices")).together(f"save({step})", check)
         prefix, snapshot = self._claim(), None
         if self._store is not None:
             # The snapshot comes first, so that no checkpoint is ever without its own.
@@ -154,24 +159,22 @@ class Checkpoints:
             raise FileNotFoundError(f"step: expected one of {steps} in {self.path}, got {step}")
         return self._folder(step)
 
+    def _expect_store_of(self, folder: Path) -> None:
+        """Or `keep` would drop the only checkpoints that go with that store."""
+        try:
+            snapshot = _step.read_manifest(folder).get("snapshot")
+        except ValueError:  # A damaged step does not stop a new one.
+            return
+        if snapshot and (self._store is None or snapshot not in self._store.snapshots()):
+            raise ValueError(
+                f"store: expected the one that {folder} was saved with, got {self._store}, which "
+                "lacks its snapshot. Save in another directory"
+            )
+
     def _claim(self) -> str:
-        """Marks the directory as ours, and gives the start of its snapshots' names.
-
-        The mark is random, so that directories which share a store leave each other's alone.
-        """
-        if not self._marks():
-            for step in self.steps():  # Or `keep` would delete what somebody else has written.
-                _step.read_manifest(self._folder(step))
-            if jax.process_index() == 0:
-                self.path.mkdir(parents=True, exist_ok=True)
-                (self.path / f"jax_tbe-{uuid.uuid4().hex}").touch()
-        _step.barrier()
-        if not self._marks():
-            raise OSError(f"path: expected all processes to share {self.path}")
-        return f"{self._marks()[0].name}-step-"
-
-    def _marks(self) -> list[Path]:
-        return sorted(self.path.glob("jax_tbe-" + "[0-9a-f]" * 32))
+        """The start of the names of this directory's snapshots."""
+        store = None if self._store is None else self._store.path
+        return f"{_mark.claim(self.path, map(self._folder, self.steps()), store)}-step-"
 
     def _drop_snapshots(self, prefix: str, *saved: int) -> None:
         """Deletes this directory's snapshots that have no checkpoint.
@@ -187,10 +190,3 @@ class Checkpoints:
                 except OSError as error:
                     if error.errno != errno.EBUSY:
                         raise
-
-
-def _has_store(folder: Path) -> bool:
-    try:
-        return bool(_step.read_manifest(folder).get("snapshot"))
-    except ValueError:  # A damaged step does not stop a new one.
-        return False

@@ -72,7 +72,7 @@ class Loading(HostCalls):
           ids: for each table, each row's key.
           counts: for each table, the rows in each bucket. Only their sums are checked.
           state: for each table, its optimizer state. By default, zeros.
-          step: the step count to take on. It must come with `state`.
+          step: the step count to take on, if this store has taken none. It must come with `state`.
           seen: for each table, `View.seen`. By default zeros, so that `evict(min_count=...)` drops
             the rows until training has met them again.
           last_step: for each table, `View.last_step`. By default, the step count.
@@ -84,6 +84,8 @@ class Loading(HostCalls):
             raise ValueError("step: expected the step count that `state` belongs to, got None")
         if step is not None:
             step = _checks.integer("step", step, 0, 2**31 - 1)
+            if self.step not in (0, step):  # Its rows' ages count from its own.
+                raise ValueError(f"step: expected {self.step}, which this store is at, got {step}")
         tables = _checked_tables(self._layouts, weights, ids, counts, state)
         step = self.step if step is None else step
         sizes = [len(keys) for keys, _ in tables]

@@ -197,10 +197,12 @@ class ShardedStore(ModelCalls, Handle):
         self._level_step(f"evict({max_age=}, {min_count=}, {max_rows=}, {table=})", check)
         evict = functools.partial(self.local.evict, max_age=max_age, min_count=min_count)
         gone = sum(together("evict()", lambda: evict(table=table)))
-        for t in self.local._numbers(table):
+        for t in self.local._evictable(table):
             if max_rows is not None and self.stats(t).rows > max_rows:
-                kept = self._share_of_newest(t, max_rows)
-                gone += sum(together("evict()", functools.partial(evict, max_rows=kept, table=t)))
+                limits = t, _NO_LIMIT, 0, *self._share_of_newest(t, max_rows)
+                gone += sum(
+                    together("evict()", functools.partial(self.local._native.evict, *limits))
+                )
         return gone
 
     def load_from(self, source: Store | str | os.PathLike[str]) -> int:
@@ -323,8 +325,8 @@ class ShardedStore(ModelCalls, Handle):
             with contextlib.suppress(StoreError):  # A reader has it open. The next commit retries.
                 self.local.delete_snapshot(name)
 
-    def _share_of_newest(self, table: int, rows: int) -> int:
-        """How many of the rows that one store would keep under that budget are this process's."""
+    def _share_of_newest(self, table: int, rows: int) -> tuple[int, int]:
+        """Of the rows that one store would keep: how many are here, and the oldest's step."""
         ranks: list[np.ndarray] = []  # As in xla_ffi/store/table_evict.cc.
 
         def sort() -> None:
@@ -348,7 +350,9 @@ class ShardedStore(ModelCalls, Handle):
             least |= (total >= rows) << bit
             if total == rows:
                 break
-        return count_from(least)
+        kept = count_from(least)
+        oldest = int(steps[order[-kept]]) if kept else _NO_LIMIT
+        return kept, min(self._group.together("evict()", lambda: oldest))
 
 
 def _overlap(a: range, b: range) -> bool:

@@ -199,7 +199,8 @@ class Store(ModelCalls, Exporting, Loading, Handle):
           max_age: drops the keys that none of this many last steps has trained or written.
           min_count: drops those that training has met fewer times.
           max_rows: then drops the longest unused, until each table has at most this many rows.
-          table: the only table to look at. By default, all.
+          table: the only table to look at. By default, all but those that the optimizer freezes,
+            whose rows training neither counts nor keeps young.
         """
         limits = (
             _NO_LIMIT if max_age is None else _checks.integer("max_age", max_age, 1, _NO_LIMIT) - 1,
@@ -209,7 +210,11 @@ class Store(ModelCalls, Exporting, Loading, Handle):
             _NO_LIMIT if max_rows is None else _checks.integer("max_rows", max_rows, 0, _NO_LIMIT),
         )
         native = self._settled()
-        return sum(native.evict(t, *limits) for t in self._numbers(table))
+        return sum(native.evict(t, *limits, None) for t in self._evictable(table))
+
+    def _evictable(self, table: int | None) -> Sequence[int]:
+        trained = [t for t, layout in enumerate(self._layouts) if layout.optimizer]
+        return trained if table is None and trained else self._numbers(table)
 
     def changes_since(self, snapshot: str) -> list[View]:
         """For each table, the rows made or changed since a snapshot, and the keys deleted."""

@@ -41,7 +41,7 @@ class LazyRows:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        rows, *columns = index if isinstance(index, tuple) and index else (index,)
+        rows, *columns = (index or (...,)) if isinstance(index, tuple) else (index,)
         if rows is Ellipsis:
             return self[:][index]
         places = self._places(rows)

@@ -14,6 +14,8 @@ struct Platform {
     return std::move(binding);
   }
 
+  static void Make(const Copy& copy) { std::memcpy(copy.to, copy.from, copy.bytes); }
+
   // Each allocation is a block of its own, so that the sanitizer guards it, and is filled with
   // bytes that make NaNs and wild indices.
   template <class CallType>

@@ -6,6 +6,6 @@ import _jax_tbe_cpu
 import _jax_tbe_cuda_shim
 
 assert "jax_tbe" not in sys.modules, "the CPU's targets are registered already"
-_jax_tbe_cpu.targets = _jax_tbe_cuda_shim.targets
+_jax_tbe_cpu.targets = (_jax_tbe_cpu.targets() | _jax_tbe_cuda_shim.targets()).copy
 _jax_tbe_cuda_shim.set_host_entry(_jax_tbe_cpu.store.HOST_ENTRY)
 _jax_tbe_cpu.take_fault = _jax_tbe_cuda_shim.take_fault

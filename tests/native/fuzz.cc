@@ -117,7 +117,7 @@ void Fuzz(Random& random, const std::string& name, const Request& sound,
 bool RunOnArrays(Request& request) {
   Request again = request;
   const Fault fault = request.Run(0x11);
-  again.Run(0x22);
+  again.Run(0x22, /*aliased=*/false);
   EXPECT(request.results == again.results, request.target, " left part of a result unwritten");
   const bool spoilt = fault.kind != FaultKind::kNone && fault.kind < FaultKind::kGradient;
   for (const Array& result : request.results) {
@@ -159,7 +159,7 @@ std::vector<Array> MakeStored(Scene& scene) {
     Array ids(Dtype::kInt32, batch.ids.shape);
     for (int64_t i = 0; i < ids.size(); ++i) {
       Write(&own.bytes[8 * i], Mix(0, static_cast<int64_t>(batch.ids[i])));
-      ids.Set(i, std::min(batch.ids[i], 0.0));
+      ids.Set(i, batch.ids[i] < 0 ? batch.ids[i] : i % 3 * 1e9);  // Counts, if it is compacted.
     }
     batch.ids = ids;
   }
@@ -221,6 +221,7 @@ void FuzzArrays(Random& random, Scene::Size size) {
                                    scene.Compact(),
                                    scene.Update(),
                                    Quantize(scene.tables[0], format, false),
+                                   RandomWrite(random, scene.tables[0]),
                                    RandomMove(random, 2, sources),
                                    RandomMove(random, 9, sources),
                                    RandomMove(random, 40, sources),

@@ -28,6 +28,7 @@ void Handle(Frame& frame, Fault& fault) {
   } else {
     const CallType call(frame);
     frame.Finish();
+    for (const Copy& copy : frame.copies()) std::memcpy(copy.to, copy.from, copy.bytes);
     fault = Explain(cpu::Execute(call, store::OwnThreads()), call.layout(), call.move);
     Write(call.status, fault);
     EXPECT(!Describe(fault).empty());
@@ -87,7 +88,7 @@ void Array::Set(int64_t i, int64_t value) {
   std::memcpy(&bytes[i * element_bytes()], &value, std::min(element_bytes(), 8));
 }
 
-Fault Request::Run(char dirt) {
+Fault Request::Run(char dirt, bool aliased) {
   std::vector<Block> blocks;
   std::vector<Buffer> in, out;
   std::vector<bool> given_up(operands.size());
@@ -98,8 +99,8 @@ Fault Request::Run(char dirt) {
   }
   for (const Array& array : results) {
     const size_t over = array.over;
-    if (over < in.size() && in[over].dtype == array.dtype && operands[over].shape == array.shape &&
-        !given_up[over]) {
+    if (aliased && over < in.size() && in[over].dtype == array.dtype &&
+        operands[over].shape == array.shape && !given_up[over]) {
       given_up[over] = true;
       out.push_back(in[over]);
     } else {
@@ -113,7 +114,7 @@ Fault Request::Run(char dirt) {
   Fault fault{};
   [&]<class... CallTypes>(TypeList<CallTypes...>) {
     EXPECT(((target == CallTypes::kTarget && (Handle<CallTypes>(frame, fault), true)) || ...));
-  }(Calls{});
+  }(CpuCalls{});
   for (size_t i = 0; i < in.size(); ++i) {
     const auto& before = operands[i].bytes;
     EXPECT(given_up[i] || std::equal(before.begin(), before.end(), static_cast<char*>(in[i].data)),

@@ -49,7 +49,8 @@ struct Request {
   void Add(std::initializer_list<int64_t> integers) { spec.insert(spec.end(), integers); }
   // Fills in the results, whose bytes start as `dirt`, and returns the fault in the status. Throws
   // what a handler would turn into an XLA error. Fails the test if an operand is written to.
-  Fault Run(char dirt = 0x7b);
+  // Unless `aliased`, in-place results get memory of their own.
+  Fault Run(char dirt = 0x7b, bool aliased = true);
 };
 
 }  // namespace tbe::test

@@ -265,6 +265,17 @@ Request Quantize(const TestTable& table, Format format, bool half_scales) {
   return request;
 }
 
+Request RandomWrite(Random& random, const TestTable& table) {
+  Request request = Begin(WriteRowsCall::kTarget);
+  const int64_t count = random.Below(200);
+  request.Add({false, table.rows, count, table.dim});
+  request.operands = {table.data,
+                      Array::Uniform(random, Dtype::kInt32, {count}, -2, table.rows + 2),
+                      Array::Uniform(random, table.data.dtype, {count, table.dim}, -1, 1)};
+  request.results.emplace_back(table.data).over = 0;
+  return request;
+}
+
 Request RandomReport(Random& random) {
   Request request = Begin(ReportCall::kTarget);
   request.Add({false});

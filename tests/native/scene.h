@@ -56,6 +56,7 @@ struct Scene {
   bool stochastic_rounding;
 };
 
+Request RandomWrite(Random& random, const TestTable& table);
 Request Quantize(const TestTable& table, Format format, bool half_scales);
 
 // Sets `sources` to the input row of each output row, or -1 for the fill.

@@ -22,6 +22,7 @@ import jax_tbe as tbe
 from bench import loopback
 from jax_tbe.sharding import global_bags
 from jax_tbe.ssd import ShardedStore, Store, StoreError, Table
+from tests import stores
 from tests.stores import ODD_KEYS, one_hot, random_keys
 
 TABLES = [
@@ -240,6 +241,26 @@ def checkpoints(path, mesh):
         assert saved.resume({"number": 0}) == ({"number": 2}, 2)
         assert len(store.snapshots()) == 1
         assert_at(store, 2)
+
+        bags = global_bags(one_hot([0, 0]), mesh)  # Only the first process records this one.
+        stores.jitted(store)(bags, np.full((2 * jax.process_count(), 2), np.nan, np.float32))
+        with pytest.raises(tbe.BadValueError, match="gradient of row 0"):
+            saved.save(3, {"number": 3})
+        assert saved.restore({"number": 0}) == {"number": 2}
+
+
+def budgets(path, mesh):
+    """Keys that wait for admission are cut at the oldest row that any process keeps."""
+    tables, optimizer = [Table(2, 2, admit_after=3)], tbe.optim.sgd(1.0)
+    with ShardedStore(path / "budgets", tables, mesh, optimizer=optimizer) as store:
+        step = stores.jitted(store)
+        for keys in ([8, 9], [0, 0], [0, 0], [1, 1], [1, 1], [2, 4]):
+            own = tbe.Bags.from_lists(
+                [[keys[: 2 * (jax.process_index() == 0)]] + [[]] * 3], keys=True, capacity=2
+            )
+            step(global_bags(own, mesh), np.ones((4 * jax.process_count(), 2), np.float32))
+        assert store.evict(max_rows=1) == 1 and store.stats()[:2] == (1, 2)
+        assert store.evict(max_rows=0) == 1 and store.stats()[:2] == (0, 0)
 
 
 class Dying:

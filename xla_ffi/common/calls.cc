@@ -61,14 +61,6 @@ IdMap ReadMap(Frame& frame) {
   return map;
 }
 
-// The result that XLA has laid over the next operand.
-Buffer InPlace(Frame& frame, const char* name) {
-  const Buffer operand = frame.Operand(name), result = frame.Result(name);
-  Require(operand.data == result.data || result.size() == 0, name,
-          ": expected the result to alias the operand");
-  return result;
-}
-
 // Unpooled values are [ids, dim]. Pooled ones are [batch, sum of dims] or, if flat, one
 // feature's [batch, dim] block after another.
 void PlaceValues(Batch& batch, const Buffer& values, std::span<Feature> features,
@@ -226,11 +218,11 @@ UpdateCall::UpdateCall(Frame& frame) : Call(frame, Values::kCotangent) {
     how.settings = static_cast<int32_t>(frame.Integer("settings", 0, settings_count - 1));
     how.seed = frame.Integer("seed", 0, INT64_MAX);
     how.stochastic_rounding = frame.Flag("stochastic_rounding");
-    Attach(table, InPlace(frame, "table"));
+    Attach(table, frame.InPlace("table"));
     how.stochastic_rounding &= table.format != Format::kFloat32;
     const Slot* slots = Visit(Optimizers{}, how.kind, [](auto o) { return +decltype(o)::kSlots; });
     for (int s = 0; s < kMaxSlots && slots[s].name; ++s) {
-      const Buffer state = InPlace(frame, slots[s].name);
+      const Buffer state = frame.InPlace(slots[s].name);
       how.slots[s] = static_cast<float*>(
           slots[s].per_row ? state.Expect(Dtype::kFloat32, {table.rows})
                            : state.Expect(Dtype::kFloat32, {table.rows, table.dim}));
@@ -252,6 +244,19 @@ FindRowsCall::FindRowsCall(Frame& frame) : Call(frame, Values::kNone) {
   Require(tables.size() == 1, "expected one table, got ", tables.size());
   tables[0].map = ReadMap(frame);
   rows = static_cast<int32_t*>(frame.Result("rows").Expect(Dtype::kInt32, {batches[0].capacity}));
+}
+
+WriteRowsCall::WriteRowsCall(Frame& frame) : Call(frame) {
+  table.rows = frame.Integer("rows", 0, kMaxCount);
+  count = frame.Integer("count", 0, kMaxCount);
+  const int64_t width = frame.Integer("width", 1, kMaxCount);
+  const Buffer data = frame.InPlace("table");
+  table.data = static_cast<char*>(data.Expect(data.dtype, {table.rows, width}));
+  table.row_bytes = width * data.element_bytes;
+  rows = static_cast<int32_t*>(frame.Operand("rows").Expect(Dtype::kInt32, {count}));
+  const Buffer given = frame.Operand("values");
+  Require(data.dtype != Dtype::kOther, "table: expected floats or bytes");
+  values = static_cast<char*>(given.Expect(data.dtype, {count, width}));
 }
 
 ReportCall::ReportCall(Frame& frame) : Call(frame) {

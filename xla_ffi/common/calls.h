@@ -99,6 +99,16 @@ struct FindRowsCall : Call {
   int32_t* rows;
 };
 
+// Replaces rows of an array of any type, in place and in order. Rows outside it are passed over.
+struct WriteRowsCall : Call {
+  static constexpr const char* kTarget = "jax_tbe_write_rows";
+  explicit WriteRowsCall(Frame& frame);
+  Table table{};
+  const int32_t* rows;
+  const char* values;
+  int64_t count;
+};
+
 struct MoveCall : Call {
   static constexpr const char* kTarget = "jax_tbe_move";
   explicit MoveCall(Frame& frame);
@@ -118,7 +128,11 @@ struct StoreCall {
 // How another platform's module reaches that code, with a frame in the CPU's memory.
 using HostEntry = void (*)(Frame&);
 
-using Calls = TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall,
-                       QuantizeCall, FindRowsCall, MoveCall, ReportCall, StoreCall>;
+template <class... More>
+using CallsAnd =
+    TypeList<LookupCall, WeightGradCall, DenseGradCall, NormCall, CompactCall, UpdateCall,
+             QuantizeCall, FindRowsCall, MoveCall, ReportCall, StoreCall, More...>;
+using Calls = CallsAnd<>;  // Those of every platform.
+using CpuCalls = CallsAnd<WriteRowsCall>;
 
 }  // namespace tbe

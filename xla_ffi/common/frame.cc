@@ -52,6 +52,16 @@ Buffer Frame::Operand(const char* name) { return Take(operands_, next_operand_, 
 
 Buffer Frame::Result(const char* name) { return Take(results_, next_result_, name); }
 
+Buffer Frame::InPlace(const char* name) {
+  const Buffer operand = Operand(name), result = Result(name);
+  Require(operand.dtype == result.dtype && operand.element_bytes == result.element_bytes &&
+              std::ranges::equal(operand.shape, result.shape),
+          name, ": expected the result to have the operand's dtype and shape");
+  if (operand.data != result.data && result.size() > 0)
+    copies_.push_back({result.data, operand.data, result.size() * result.element_bytes});
+  return result;
+}
+
 int64_t Frame::Integer(const char* name, int64_t low, int64_t high) {
   Require(next_integer_ < spec_.size(), name, ": missing from the spec");
   const int64_t value = spec_[next_integer_++];

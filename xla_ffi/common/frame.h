@@ -26,6 +26,12 @@ struct Buffer {
   const uint64_t* ExpectKeys(int64_t count) const;
 };
 
+struct Copy {
+  void* to;
+  const void* from;
+  int64_t bytes;
+};
+
 // Every target takes a list of buffers, returns another, and has one attribute, `spec`: the
 // integers that say what the buffers are. jax_tbe/_ops.py writes them.
 class Frame {
@@ -34,11 +40,17 @@ class Frame {
 
   Buffer Operand(const char* name);
   Buffer Result(const char* name);
+  // The next result, which starts as the next operand. XLA lays one over the other, except that on
+  // a GPU it may pass slices of two arrays, as in a loop. Such a pair is added to copies().
+  Buffer InPlace(const char* name);
   // The next integer of the spec, which must lie in [low, high].
   int64_t Integer(const char* name, int64_t low, int64_t high);
   bool Flag(const char* name) { return Integer(name, 0, 1) != 0; }
   // Checks that nothing is left over.
   void Finish() const;
+
+  // What the platform must copy before it runs the call.
+  std::span<const Copy> copies() const { return copies_; }
 
   // All of the buffers, for moving them to other memory before any is read.
   std::span<Buffer> operands() { return operands_; }
@@ -46,6 +58,7 @@ class Frame {
 
  private:
   std::vector<Buffer> operands_, results_;
+  std::vector<Copy> copies_;
   std::span<const int64_t> spec_;
   size_t next_operand_ = 0, next_result_ = 0, next_integer_ = 0;
 };

@@ -42,9 +42,9 @@ inline Frame ToFrame(ffi::RemainingArgs args, ffi::RemainingRets rets,
   return {std::move(operands), std::move(results), {spec.begin(), spec.size()}};
 }
 
-// A `Platform` has Bind(binding), which asks XLA for the context that its kernels need, and
-// Run(call, context...) for each of Calls, except that a StoreCall goes to RunOnHost(frame,
-// context...). No exception passes into XLA.
+// A `Platform` has Bind(binding), which asks XLA for the context that its kernels need,
+// Make(copy, context...), and Run(call, context...) for each of Calls, except that a StoreCall goes
+// to RunOnHost(frame, context...). No exception passes into XLA.
 template <class Platform, class CallType>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* call_frame) {
   const auto run = [](ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -56,6 +56,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* call_frame) {
       } else {
         const CallType call(frame);
         frame.Finish();
+        for (const Copy& copy : frame.copies()) Platform::Make(copy, context...);
         Platform::Run(call, context...);
       }
       return ffi::Error::Success();

@@ -29,6 +29,10 @@ struct Platform {
             [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
   }
 
+  static void Make(const Copy& copy, ffi::ThreadPool&) {
+    std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+
   template <class CallType>
   static void Run(const CallType& call, ffi::ThreadPool& pool) {
     const Fault fault = Explain(Execute(call, ThreadsOf(pool)), call.layout(), call.move);
@@ -75,7 +79,7 @@ NB_MODULE(_jax_tbe_cpu, m) {
   m.attr("SPOILT") = kSpoilt;
   m.attr("MAX_SETTINGS") = kMaxSettings;
   m.attr("STATUS_WORDS") = sizeof(Fault) / sizeof(int32_t);
-  m.def("targets", [] { return Targets<Platform>(Calls{}); });
+  m.def("targets", [] { return Targets<Platform>(CpuCalls{}); });
   m.def("optimizers", DescribeOptimizers);
   m.def("describe", DescribeStatus);
   m.def("take_fault", TakeFault);

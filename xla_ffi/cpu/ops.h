@@ -14,6 +14,7 @@ FaultKey Execute(const NormCall& call, const Threads& threads);
 FaultKey Execute(const CompactCall& call, const Threads& threads);
 FaultKey Execute(const QuantizeCall& call, const Threads& threads);
 FaultKey Execute(const FindRowsCall& call, const Threads& threads);
+FaultKey Execute(const WriteRowsCall& call, const Threads& threads);
 FaultKey Execute(const MoveCall& call, const Threads& threads);
 inline FaultKey Execute(const ReportCall& call, const Threads&) { return KeyOfWords(call.words); }
 

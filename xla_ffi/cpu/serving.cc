@@ -53,4 +53,16 @@ FaultKey Execute(const FindRowsCall& call, const Threads&) {
   return kNoFault;
 }
 
+FaultKey Execute(const WriteRowsCall& call, const Threads&) {
+  const Table table = call.table;
+  const int64_t ahead = PrefetchDistance(2 * table.row_bytes);
+  for (int64_t i = 0; i < call.count; ++i) {
+    if (const int32_t later = call.rows[Min(i + ahead, call.count - 1)]; table.Holds(later))
+      Prefetch<true>(table.Row(later), table.row_bytes);
+    if (table.Holds(call.rows[i]))
+      std::copy_n(call.values + i * table.row_bytes, table.row_bytes, table.Row(call.rows[i]));
+  }
+  return kNoFault;
+}
+
 }  // namespace tbe::cpu

@@ -172,7 +172,7 @@ void DefineStore(nb::module_& m) {
              h->Prefetch(table, {keys.data(), keys.data() + keys.size()});
            })
       // clang-format off
-      .def("evict", [](H h, int64_t table, int64_t age, int64_t seen, int64_t rows) { return h->Evict(table, age, seen, rows); }, NoGil())
+      .def("evict", [](H h, int64_t table, int64_t age, int64_t seen, int64_t rows, std::optional<int64_t> waiting) { return h->Evict(table, age, seen, rows, waiting); }, NoGil())
       .def("view", [](H h, const Manifest& of, int64_t table, bool with_rows, uint64_t first, uint64_t last) { return h->ViewOf(of, table, with_rows, first, last); }, NoGil())
       .def("picture", [](H h) { return h->Picture(); }, NoGil())
       .def("snapshot_picture", [](H h, Name name) { return h->SnapshotPicture(name); }, NoGil())

@@ -152,12 +152,13 @@ void Store::Write(int64_t table, std::vector<Entry> entries, const Rows* rows) {
   Changed();
 }
 
-int64_t Store::Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_t most_rows) {
+int64_t Store::Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_t most_rows,
+                     std::optional<int64_t> oldest_waiting) {
   const Lock lock = Enter(Access::kWrite);
   StoredTable& stored = *tables_.at(table);
   Require(most_age >= 0 && most_rows >= 0, "expected an age and a budget of at least 0, got ",
           most_age, " and ", most_rows);
-  const int64_t gone = stored.Evict({step_ - most_age, least_seen, most_rows});
+  const int64_t gone = stored.Evict({step_ - most_age, least_seen, most_rows, oldest_waiting});
   Changed();
   return gone;
 }

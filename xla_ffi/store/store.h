@@ -73,7 +73,8 @@ class Store {
   // As in StoredTable, for keys of the store's own buckets. Write sets the entries' versions.
   void Read(int64_t table, std::span<const uint64_t> keys, Rows out, bool* found);
   void Write(int64_t table, std::vector<Entry> entries, const Rows* rows);
-  int64_t Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_t most_rows);
+  int64_t Evict(int64_t table, int64_t most_age, int64_t least_seen, int64_t most_rows,
+                std::optional<int64_t> oldest_waiting = {});
   // Returns at once. Only the system's page cache is filled, so nothing fetched can be stale.
   void Prefetch(int64_t table, std::vector<uint64_t> keys);
 

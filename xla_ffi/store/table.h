@@ -3,6 +3,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/store/cache.h"
@@ -33,6 +34,9 @@ struct Eviction {
   int64_t oldest_step;  // Keys last written before it go,
   int64_t least_seen;   // and those seen less often;
   int64_t most_rows;    // then the oldest rows, until this many are left.
+  // Keys that wait for admission also go if they are older than every row that the budget keeps.
+  // If other stores share that budget, this is the step of the oldest such row.
+  std::optional<int64_t> oldest_waiting;
 };
 
 struct Counters {

@@ -57,13 +57,13 @@ int64_t StoredTable::Evict(const Eviction& eviction) {
                                     : Select(passing - eviction.most_rows, passing, each_passing);
   }
 
-  // A key that waits for admission goes too if it is older than every row that a budget keeps.
+  const int64_t oldest_waiting = eviction.oldest_waiting.value_or(least >> 96);
   std::vector<std::vector<bool>> doomed;
   for (const Segment& segment : segments) doomed.emplace_back(segment.records);
   bool any = false;
   for (const bool with_rows : {false, true}) {
     EachLive(segments, with_rows, [&](const Entry& entry, Location location) {
-      const bool young = with_rows ? RankOf(entry) >= least : entry.step >= least >> 96;
+      const bool young = with_rows ? RankOf(entry) >= least : entry.step >= oldest_waiting;
       if (!passes(entry) || !young) doomed[SegmentOf(location)][RecordOf(location)] = any = true;
     });
   }
