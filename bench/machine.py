@@ -24,7 +24,7 @@ class Machine:
 
 def measure(kept: harness.Workers | None = None) -> Machine:
     with harness.Workers() as fresh:
-        return (kept or fresh).of(harness.OURS).submit(_measure).result()
+        return (kept or fresh).of(harness.OURS).submit(here).result()
 
 
 def core_count() -> int:
@@ -47,7 +47,8 @@ def best_seconds(call: Callable[[], Any]) -> float:
     return min(times)
 
 
-def _measure() -> Machine:
+def here() -> Machine:
+    """As `measure`, in this process, which JAX then starts in."""
     import jax
 
     from jax_tbe._native import cpu

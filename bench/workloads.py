@@ -46,6 +46,7 @@ class Workload:
     batch: int
     bag: int
     alpha: float = 0.0  # Of the Zipf distribution; 0 is uniform.
+    bounded: bool = False  # Zipf's law over the rows alone. By default its tail wraps round.
     ragged: bool = False  # Lengths are geometric with mean `bag`, so some bags are empty.
     weighted: bool = False
     hot: bool = False  # One id is in every bag.
@@ -57,6 +58,14 @@ class Workload:
         rows = rng.uniform(-1, 1, (self.rows, 1)).astype(np.float32)
         return rows * rng.uniform(-1, 1, self.dim).astype(np.float32)
 
+    def _ranks(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        if self.bounded:
+            odds = np.arange(1, self.rows + 1) ** -self.alpha
+            return rng.choice(self.rows, count, p=odds / odds.sum())
+        if self.alpha:
+            return rng.zipf(self.alpha, count) - 1
+        return rng.integers(self.rows, size=count)
+
     @functools.cached_property
     def batches(self) -> list[Batch]:
         rng = np.random.default_rng(1)
@@ -67,12 +76,7 @@ class Workload:
         )
         batches = []
         for _ in range(BATCHES):
-            shuffled, count = rng.permutation(lengths), lengths.sum()
-            ranks = (
-                rng.zipf(self.alpha, count) - 1
-                if self.alpha
-                else rng.integers(self.rows, size=count)
-            )
+            shuffled, ranks = rng.permutation(lengths), self._ranks(rng, lengths.sum())
             batch = Batch.of(rng, labels[ranks % self.rows], shuffled, self.weighted)
             if self.hot:
                 batch.ids[batch.offsets[:-1]] = labels[0]
@@ -120,7 +124,9 @@ SUITES = {
         Workload("hot-row", 2, 1_000_000, 64, 32768, 3, hot=True),
     ],
     "gpu": [
-        Workload("unpooled", 10, 1_600_000, 128, 104_857, 1, alpha=1.05, pooled=False),
+        Workload(
+            "unpooled", 10, 1_600_000, 128, 104_857, 1, alpha=1.05, bounded=True, pooled=False
+        ),
         Workload("pooled", 10, 1_600_000, 128, 8192, 20, alpha=1.05),
         Workload("pooled-uniform", 10, 1_600_000, 128, 8192, 20),
         Workload("pooled-narrow", 100, 500_000, 16, 8192, 4, alpha=1.05, ragged=True),

@@ -70,6 +70,15 @@ def test_programs_write_a_table_and_json(program, tmp_path):
     assert set(row["timings"]) == {"jax_tbe", "jax"}
 
 
+@pytest.mark.subprocess
+def test_the_gpu_benchmark_times_the_chosen_cases():
+    flags = "--workloads=small", "--only=small (int4|adam)", "--calls=2", "--kernels"
+    lines = cases.run_python("-m", "bench.gpu", *flags).stdout.splitlines()
+    assert [line[:36].strip() for line in lines[2::2]] == ["small int4 lookup", "small adam step"]
+    assert all(int(line.split()[3]) > 0 for line in lines[2::2])
+    assert all(("Pool" in line) == (jax.default_backend() == "gpu") for line in lines[3::2])
+
+
 def test_the_chart_takes_each_case_against_its_fastest_peer():
     from bench.all import ratios_to_the_fastest
 

@@ -75,9 +75,11 @@ def test_a_result_unlike_the_reference_is_not_timed():
         harness.compare({harness.OURS: "tests.test_bench:constant"}, (1.0,), 0, 1e-3, np.zeros(1))
 
 
-def run(program, flags, tmp_path):
+def run(program, flags, tmp_path, **environment):
     path = tmp_path / "results.json"
-    result = cases.run_python("-m", program, *flags.split(), "--seconds=0", f"--json={path}")
+    result = cases.run_python(
+        "-m", program, *flags.split(), "--seconds=0", f"--json={path}", **environment
+    )
     return result.stdout, json.loads(path.read_text())["rows"]
 
 
@@ -106,7 +108,7 @@ def test_nbit_with_spec(tmp_path):
 @pytest.mark.subprocess
 def test_nbit(tmp_path):
     flags = "--rows=500 --bits=4 --dims=32 --weights=weighted --output_dtypes=bfloat16 --flush_mb=1"
-    text, rows = run("bench.nbit", flags, tmp_path)
+    text, rows = run("bench.nbit", flags, tmp_path, JAX_PLATFORMS="cpu")  # Only it is flushed.
     assert "effective GB/s" in text
     assert [(row["facts"]["ids"], row["facts"]["cache"]) for row in rows] == [
         (width, cache) for width in ("int64", "int32") for cache in ("warm", "flushed")

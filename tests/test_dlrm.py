@@ -77,7 +77,9 @@ def test_errors_name_the_cause(tmp_path, text, message):
 
 
 @pytest.mark.subprocess
-def test_the_example_learns_and_resumes_with_the_same_bits(tmp_path):
+def test_the_example_learns_and_resumes_with_the_same_bits(tmp_path, monkeypatch):
+    # On a GPU, XLA's own kernels for the dense layers may differ between processes otherwise.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0")
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     checkpoints = pytest.importorskip("jax_tbe.checkpoint").Checkpoints(tmp_path)
     flags = "--rows=100", "--examples=20000", "--batch=128", "--every=100"

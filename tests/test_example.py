@@ -73,9 +73,9 @@ def test_files_that_cannot_be_read(tmp_path, text, message):
         read(tmp_path, text)
 
 
-def final_auc(*arguments):
-    lines = cases.run_python("examples/train_recommender.py", *arguments).stdout.splitlines()
-    return float(re.fullmatch(r"held-out AUC (0\.\d{4})", lines[-1])[1])
+def final_auc(*arguments, **environment):
+    output = cases.run_python("examples/train_recommender.py", *arguments, **environment).stdout
+    return float(re.fullmatch(r"held-out AUC (0\.\d{4})", output.splitlines()[-1])[1])
 
 
 @pytest.mark.subprocess
@@ -114,7 +114,8 @@ def test_it_learns_from_a_file_on_one_device_or_more(tmp_path):
     np.savetxt(path, rows, "%d", ",", header="userId,movieId,rating", comments="")
     alone = final_auc("--ratings", path, "--epochs", 40)
     assert alone > 0.75
-    assert abs(final_auc("--ratings", path, "--epochs", 40, "--devices", 2) - alone) <= 0.002
+    shared = final_auc("--ratings", path, "--epochs", 40, "--devices", 2, JAX_PLATFORMS="cpu")
+    assert abs(shared - alone) <= 0.002
 
 
 @pytest.mark.subprocess
