@@ -242,7 +242,7 @@ def test_plain_quantized_and_pruned_tables(explicit):
         with_rows(cases.make(dims=(8, 8), batch=8, pooling="mean"), 32),
         make_mesh(explicit=explicit),
     )
-    pruned = tbe.PrunedTable.from_rows(case.tables[1][:9], np.arange(9) * 2, 2**40)
+    pruned = tbe.PrunedTable.from_rows(case.tables[1][:9], np.arange(9) * 2, 2**30)
     small = tbe.quantize(put(case.tables[0], mesh, *([None] * explicit), "x"), "int8")
     assert small.data.addressable_data(0).shape == (4, 16)
     found = tbe.lookup([small, pruned], case.bags, **case.options)
