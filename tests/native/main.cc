@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "tests/native/tests.h"
+#include "xla_ffi/common/calls.h"
 #include "xla_ffi/cpu/kernels.h"
 
 // A request for a huge block fails as it would on a small machine. The sanitizer's would abort.
@@ -59,7 +60,9 @@ int main(int count, char** arguments) {
   for (const auto& [name, seen] : outcomes) {
     std::printf("%-20s %7ld refused %7ld reported %7ld served\n", name.c_str(), seen.refused,
                 seen.reported, seen.served);
-    EXPECT(seeds < 1000 || (seen.refused > 0 && seen.reported > 0 && seen.served > 0), name);
+    const bool reports = name != tbe::WriteRowsCall::kTarget;  // Its ids were checked before it.
+    EXPECT(seeds < 1000 || (seen.refused > 0 && (seen.reported > 0) == reports && seen.served > 0),
+           name);
   }
   std::printf("%s: ok\n", tbe::cpu::ActiveKernels().name);
 }
