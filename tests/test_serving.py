@@ -167,7 +167,10 @@ class UpdateRowsTest(parameterized.TestCase):
         assert table.data.unsafe_buffer_pointer() == address
         assert_same_bits(table.data[3:5], tbe.quantize(ROWS[:2], "int4").data)
 
-    @parameterized.parameters((9, 1.0, "id 9 at position 1"), (8, np.nan, "row 1 cannot be"))
+    @parameterized.parameters(
+        (9, 1.0, r"^ids: got id 9 at position 1; expected .* \[0, 9\)\. "),
+        (8, np.nan, "row 1 cannot be"),
+    )
     def test_bad_values_write_nothing(self, last_id, value, message):
         arguments = np.array([0, last_id]), np.float32([[1] * 6, [value] * 6])
         with pytest.raises(tbe.BadValueError, match=message):

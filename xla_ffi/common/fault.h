@@ -53,6 +53,8 @@ struct Fault {
   int64_t feature, table, place, value, limit;
 };
 
+inline constexpr int64_t kNoFeature = -1;  // The ids name rows to write, and are not a lookup's.
+
 // The key of a Fault that is given as words. A kind whose details need its own call gives none.
 TBE_INLINE FaultKey KeyOfWords(const int32_t* words) {
   const auto kind = static_cast<FaultKind>(words[0]);
@@ -101,6 +103,7 @@ TBE_INLINE Fault Explain(FaultKey key, const Layout& layout, const Move& move) {
     const Table& table = layout.tables[fault.table];
     fault.limit = table.pruned() ? table.map.ids : table.rows;
     if (table.map.kind == IdMap::Kind::kKeys) fault.limit = -1;
+    if (batch.value_count == 0) fault.feature = kNoFeature;
   }
   return fault;
 }

@@ -12,6 +12,23 @@ namespace {
 std::mutex mutex;
 Fault waiting{};  // Guarded by mutex.
 
+std::string DescribeId(const Fault& f) {
+  if (f.value == kSpoilt && f.place == 0) {
+    return Text(
+        "id ", f.value, " at position 0 marks the result of an earlier error: a reordering of ",
+        "inconsistent offsets, or a SparseGrad that overflowed or held bad ids when compacted");
+  }
+  const bool bare = f.feature == kNoFeature;
+  if (f.limit < 0 || (f.value >= 0 && f.value < f.limit)) {
+    return Text(bare ? "table" : Text("tables[", f.table, "]"),
+                ".index: expected -1 or a kept row for id ", f.value, ", got a row out of range");
+  }
+  return Text(bare ? "ids: got" : Text("bags.ids: feature ", f.feature, " has"), " id ", f.value,
+              " at position ", f.place, "; expected -1 (padding) or an id in [0, ", f.limit, ")",
+              bare ? "" : Text(" for table ", f.table),
+              ". Pass skip_bad_ids=True to treat such ids as padding");
+}
+
 std::string DescribeMove(const Fault& f) {
   const std::string got = Text(", got ", f.value, " at position ", f.place);
   switch (static_cast<MoveFault>(f.table)) {
@@ -50,18 +67,7 @@ std::string Describe(const Fault& f) {
                   f.place, "; expected offsets that start at 0, never fall, and end at or below ",
                   "len(ids) = ", f.limit);
     case FaultKind::kId:
-      if (f.value == kSpoilt && f.place == 0) {
-        return Text(
-            "id ", f.value, " at position 0 marks the result of an earlier error: a reordering of ",
-            "inconsistent offsets, or a SparseGrad that overflowed or held bad ids when compacted");
-      }
-      if (f.limit < 0 || (f.value >= 0 && f.value < f.limit)) {
-        return Text("tables[", f.table, "].index: expected -1 or a kept row for id ", f.value,
-                    ", got a row out of range");
-      }
-      return Text("bags.ids: feature ", f.feature, " has id ", f.value, " at position ", f.place,
-                  "; expected -1 (padding) or an id in [0, ", f.limit, ") for table ", f.table,
-                  ". Pass skip_bad_ids=True to treat such ids as padding");
+      return DescribeId(f);
     case FaultKind::kSetting:
       return Text(f.place == 0 ? "learning_rate" : "a hyperparameter", " of optimizer ", f.table,
                   " is NaN, infinite or out of range; no row was written");
