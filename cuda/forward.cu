@@ -43,7 +43,7 @@ struct Maximizing {
 // A team streams through the ids of its units kInFlight at a time, across the ends of bags, so
 // that bags of one id keep as many loads in flight as long ones.
 template <class Codec, int V, class Reducer>
-__global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor - (V > 4) - (V > 8))
+__global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor - (V > 4))
     Pool(Scope scope, Batch batch, Shares shares) {
   if (scope.BadOffsets()) return;
   const Assignment own = Assign<V>(scope, batch, shares);

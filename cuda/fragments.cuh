@@ -64,27 +64,6 @@ class Packed {
   Bits<kBytes> bits_ = {};
 };
 
-// The most columns that one RowPart takes. Quantized rows are short, so that the work on each id
-// outweighs their loads unless few lanes share it.
-template <class Codec>
-__host__ __device__ constexpr int WidestPart() {
-  if constexpr (Quantized<Codec>) {
-    return 16;
-  } else {
-    return 16 / sizeof(typename Codec::Stored);
-  }
-}
-
-// What a table's address must be a multiple of, for a RowPart of `width` columns.
-template <class Codec>
-__host__ __device__ constexpr int PartAlignment(int width) {
-  if constexpr (Quantized<Codec>) {
-    return sizeof(uint32_t) * (width == WidestPart<Codec>() ? Codec::kHeaderWords : 1);
-  } else {
-    return width * sizeof(typename Codec::Stored);
-  }
-}
-
 // V columns of a table's row, of any format, from a column that is a multiple of V.
 template <class Codec, int V, bool kQuantized = Quantized<Codec>>
 class RowPart {
@@ -101,40 +80,42 @@ class RowPart {
 template <class Codec, int V>
 class RowPart<Codec, V, true> {
  public:
+  static_assert(32 % (V * Codec::kBits) == 0, "the codes must lie in one word");
+
   __device__ __forceinline__ void Load(const char* row, int dim, int column) {
     const auto* const words = reinterpret_cast<const uint32_t*>(row);
-    LoadWords<kWords>(words + column * Codec::kBits / 32, codes_);
-    LoadWords<Codec::kHeaderWords>(words + CodeWords<Codec>(dim), header_.words);
+    codes_ = __ldg(words + column * Codec::kBits / 32);
+#pragma unroll
+    for (int w = 0; w < Codec::kHeaderWords; ++w)
+      header_.words[w] = __ldg(words + CodeWords<Codec>(dim) + w);
   }
 
   __device__ __forceinline__ Fragment<float, V> Decode(int column) const {
     const Affine affine = Codec::Open(header_);
-    const int skipped = V * Codec::kBits < 32 ? column * Codec::kBits % 32 : 0;
+    const uint32_t codes = codes_ >> column * Codec::kBits % 32;
     Fragment<float, V> x;
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      const uint32_t word = codes_[v * Codec::kBits / 32] >> skipped;
-      const uint32_t code = word >> v * Codec::kBits % 32 & ((1 << Codec::kBits) - 1);
+      const uint32_t code = codes >> v * Codec::kBits & ((1 << Codec::kBits) - 1);
       x[v] = affine.scale * Codec::template Value<1>(code) + affine.bias;
     }
     return x;
   }
 
  private:
-  static constexpr int kWords = (V * Codec::kBits + 31) / 32;
-
-  template <int kCount>
-  static __device__ __forceinline__ void LoadWords(const uint32_t* from, uint32_t* to) {
-    constexpr int kEach = PartAlignment<Codec>(V) / sizeof(uint32_t);
-#pragma unroll
-    for (int w = 0; w < kCount; w += kEach) {
-      Write(to + w, __ldg(reinterpret_cast<const Bits<kEach * sizeof(uint32_t)>*>(from + w)));
-    }
-  }
-
-  uint32_t codes_[kWords] = {};
+  uint32_t codes_ = 0;
   Header header_ = {};
 };
+
+// The most columns that one RowPart takes: 16 bytes of floats, or a word of codes up to 8.
+template <class Codec>
+__host__ __device__ constexpr int WidestPart() {
+  if constexpr (Quantized<Codec>) {
+    return Codec::kBits == 8 ? 4 : 8;
+  } else {
+    return 16 / sizeof(typename Codec::Stored);
+  }
+}
 
 template <class Codec, int V>
 __device__ __forceinline__ Fragment<float, V> LoadFragment(const void* data, int64_t index) {
@@ -183,13 +164,10 @@ __device__ __forceinline__ void StoreFragment(void* data, int64_t index,
   }
 }
 
-// Starts a row on its way from memory. A long row's later loads overlap without this.
-__device__ __forceinline__ void Prefetch([[maybe_unused]] const void* row,
-                                         [[maybe_unused]] int bytes) {
+// Starts a row's cache line on its way from memory.
+__device__ __forceinline__ void Prefetch([[maybe_unused]] const void* address) {
 #if defined(__CUDA_ARCH__)
-  constexpr int kMost = 1024, kStride = 128;
-  for (int at = 0; at < Min(bytes, kMost); at += kStride)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row) + at));
+  asm volatile("prefetch.L2 [%0];" ::"l"(address));
 #endif
 }
 

@@ -1,13 +1,14 @@
 // The calls that hand summed row gradients back to JAX. Each is one sink for Drain.
 #include "cuda/algorithms.h"
-#include "cuda/drain.cuh"
 #include "cuda/ops.h"
+#include "cuda/row_sums.cuh"
 
 namespace tbe::gpu {
 namespace {
 
 struct PlainSink {
-  __device__ void Prefetch(int, int64_t) const {}
+  template <int V>
+  __device__ void Prefetch(const RowGradient<V>&) const {}
   __device__ bool Aligned(int) const { return true; }
 };
 
@@ -15,14 +16,12 @@ struct DenseSink : PlainSink {
   const Table* tables;
 
   template <int V>
-  __device__ __forceinline__ void Take(const RowGradients<V>& rows) const {
-    const Table table = tables[rows.table];
+  __device__ __forceinline__ void Take(const RowGradient<V>& gradient) const {
+    const Table& table = tables[gradient.table];
+    char* const row = table.Row(gradient.row);
     VisitFormat(table.format, [&](auto codec) {
-      rows.Each([&](const RowGradient<V>& gradient) {
-        gradient.EachColumn([&](int column) {
-          StoreFragment<decltype(codec), false>(table.Row(gradient.row), column,
-                                                gradient.At(column));
-        });
+      gradient.EachColumn([&](int column) {
+        StoreFragment<decltype(codec), false>(row, column, gradient.At(column));
       });
     });
   }
@@ -32,11 +31,9 @@ struct NormSink : PlainSink {
   float* squares;  // One an entry; zero except where a row starts.
 
   template <int V>
-  __device__ __forceinline__ void Take(const RowGradients<V>& rows) const {
-    rows.Each([&](const RowGradient<V>& gradient) {
-      const float total = gradient.Squares();
-      if (gradient.team.member() == 0) squares[gradient.first_entry] = total;
-    });
+  __device__ __forceinline__ void Take(const RowGradient<V>& gradient) const {
+    const float total = gradient.Squares();
+    if (gradient.team.member() == 0) squares[gradient.first_entry] = total;
   }
 };
 
@@ -45,20 +42,17 @@ __global__ void TakeRoot(Scope scope, float* norm) {
 }
 
 struct CompactSink : PlainSink {
-  const CompactRows* outputs;
+  const CompactRows* rows;
   const int32_t* ranks;        // For each entry, the distinct rows before it.
   const int32_t* first_ranks;  // The same for each table.
 
   template <int V>
-  __device__ __forceinline__ void Take(const RowGradients<V>& rows) const {
-    const CompactRows out = outputs[rows.table];
-    rows.Each([&](const RowGradient<V>& gradient) {
-      const int64_t place = ranks[gradient.first_entry] - first_ranks[rows.table];
-      if (gradient.team.member() == 0) out.ids[place] = static_cast<int32_t>(gradient.row);
-      gradient.EachColumn([&](int column) {
-        StoreFragment<Float32, false>(out.values, place * gradient.dim + column,
-                                      gradient.At(column));
-      });
+  __device__ __forceinline__ void Take(const RowGradient<V>& gradient) const {
+    const CompactRows out = rows[gradient.table];
+    const int64_t place = ranks[gradient.first_entry] - first_ranks[gradient.table];
+    if (gradient.team.member() == 0) out.ids[place] = static_cast<int32_t>(gradient.row);
+    gradient.EachColumn([&](int column) {
+      StoreFragment<Float32, false>(out.values, place * gradient.dim + column, gradient.At(column));
     });
   }
 };

@@ -23,7 +23,7 @@ struct Grid {
 
 // For a kernel that strides over `count` items with ForEachItem.
 inline Grid Striding(const Device& device, int64_t count, int rows = 1) {
-  return {std::min(count, CeilDiv(2 * device.resident_threads(), rows)), rows};
+  return {std::min(count, CeilDiv(8 * device.resident_threads(), rows)), rows};
 }
 
 template <class... Parameters, class... Arguments>
@@ -82,11 +82,6 @@ class Team {
   }
   __device__ __forceinline__ float Sum(float x) const {
     return Fold(x, [](float a, float b) { return a + b; });
-  }
-  // Over the same member of every team. The whole warp must call it.
-  __device__ __forceinline__ float SumAcross(float x) const {
-    for (int step = size(); step < kWarp; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-    return x;
   }
   __device__ __forceinline__ float FromFirst(float x) const {
     return __shfl_sync(mask(), x, number() << shift_);

@@ -2,17 +2,11 @@
 #include "cuda/fragments.cuh"
 #include "cuda/ops.h"
 #include "cuda/scope.cuh"
-#include "cuda/search.cuh"
 
 namespace tbe::gpu {
 namespace {
 
-// A warp takes consecutive items, and its lanes take turns. They search together for the first
-// item's segment, and after that each looks only near its last one.
-constexpr int kItemsPerThread = 16;
-constexpr int kItemsPerWarp = kWarp * kItemsPerThread;
-
-Grid InTurns(int64_t items) { return {CeilDiv(items, kItemsPerWarp) * kWarp}; }
+constexpr int kWordsPerThread = 8;
 
 __global__ void CheckSegments(Scope scope, Move move) {
   ForEachItem(0, move.ruler.count, [&](int64_t i) {
@@ -34,14 +28,10 @@ __global__ void MakeAdSegments(Scope scope, Move move, Segment* segments) {
 // `earlier` is a copy of the fault, so that this kernel's own reports do not stop its threads.
 __global__ void CheckBags(Scope scope, Move move, const FaultKey* earlier) {
   if (*earlier != kNoFault) return;
-  const auto start_of = [&](int64_t s) { return move.segments[s].target; };
-  const int64_t first = ThreadNumber() / kWarp * kItemsPerWarp;
-  const int64_t last = Min(first + kItemsPerWarp, move.out_units);
-  int64_t s = WarpLastAtMost(move.segment_count, first, start_of);
-  for (int64_t bag = first + Lane(); bag < last; bag += kWarp) {
-    if (bag >= start_of(s + 1)) s = LastAtMostNear(s, move.segment_count, bag, start_of);
-    if (const FaultKey fault = CheckBag(move, s, bag); fault != kNoFault) scope.Report(fault);
-  }
+  ForEachItem(0, move.out_units, [&](int64_t bag) {
+    if (const FaultKey fault = CheckBag(move, move.SegmentOfUnit(bag), bag); fault != kNoFault)
+      scope.Report(fault);
+  });
 }
 
 __global__ void CopyFault(Scope scope, FaultKey* copy) {
@@ -57,45 +47,25 @@ __device__ __forceinline__ Word Pattern(const char* element, int element_bytes, 
   return BitCast<Word>(bytes);
 }
 
+// A warp copies consecutive words, and a thread searches again only when it leaves its run.
 template <class Word>
 __global__ void CopyRows(Scope scope, Move move) {
-  const int64_t per_row = move.row_bytes / sizeof(Word);
-  const int64_t first = ThreadNumber() / kWarp * kItemsPerWarp;
-  const int64_t last = Min(first + kItemsPerWarp, move.out_rows * per_row);
+  const int64_t per_row = move.row_bytes / sizeof(Word), words = move.out_rows * per_row;
+  const int64_t first = (ThreadNumber() - Lane()) * kWordsPerThread + Lane();
+  const int64_t last = Min<int64_t>(first + kWarp * kWordsPerThread, words);
   Word* const out = reinterpret_cast<Word*>(move.out);
-  int64_t i = first + Lane();
-  if (scope.Spoilt()) {
-    for (; i < last; i += kWarp)
-      out[i] = Pattern<Word>(move.fills + move.element_bytes, move.element_bytes, i);
-    return;
+  int64_t i = first;
+  for (; scope.Spoilt() && i < last; i += kWarp) {
+    out[i] = Pattern<Word>(move.fills + move.element_bytes, move.element_bytes, i);
   }
-  const auto start_of = [&](int64_t s) { return move.TargetRow(s) * per_row; };
-  int64_t s = WarpLastAtMost(move.segment_count + 1, first, start_of);
   while (i < last) {
-    s = LastAtMostNear(s, move.segment_count + 1, i, start_of);
-    const Run run(move, s);
+    const Run run(move, move.SegmentOfRow(i / per_row));
     const Word* const source = reinterpret_cast<const Word*>(move.data) + run.source * per_row;
     const int64_t period = run.count * per_row, stop = Min(last, run.end * per_row);
-    if (period == 0) {
-      for (; i < stop; i += kWarp) out[i] = Pattern<Word>(move.fills, move.element_bytes, i);
-      continue;
-    }
-    int64_t into = i - run.target * per_row;
-    if (into >= period) into %= period;
-    const int step = period > kWarp ? kWarp : kWarp % static_cast<int>(period);
-    while (i < stop) {
-      Word words[kInFlight] = {};
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        if (i + k * kWarp < stop) words[k] = source[into];
-        into += into + step < period ? step : step - period;
-      }
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        if (i >= stop) break;
-        out[i] = words[k];
-        i += kWarp;
-      }
+    for (; i < stop; i += kWarp) {
+      const int64_t into = i - run.target * per_row;
+      out[i] = period == 0 ? Pattern<Word>(move.fills, move.element_bytes, i)
+                           : source[into < period ? into : into % period];
     }
   }
 }
@@ -115,15 +85,15 @@ void Execute(const MoveCall& call, const Device& device) {
   if (move.jagged) {
     FaultKey* const earlier = device.Allocate<FaultKey>(1);
     Launch(device, CopyFault, {1}, scope, earlier);
-    Launch(device, CheckBags, InTurns(move.out_units), scope, move, earlier);
+    Launch(device, CheckBags, Striding(device, move.out_units), scope, move, earlier);
   }
   const auto copy = [&](auto word) {
     constexpr int kBytes = sizeof(word);
     if (move.row_bytes % kBytes != 0 || !IsAligned(move.data, kBytes) ||
         !IsAligned(move.out, kBytes))
       return false;
-    Launch(device, CopyRows<decltype(word)>, InTurns(move.out_rows * move.row_bytes / kBytes),
-           scope, move);
+    const int64_t warps = CeilDiv(move.out_rows * move.row_bytes / kBytes, kWarp * kWordsPerThread);
+    Launch(device, CopyRows<decltype(word)>, {warps * kWarp}, scope, move);
     return true;
   };
   if (!copy(uint4{}) && !copy(uint2{}) && !copy(uint32_t{}) && !copy(uint16_t{})) copy(uint8_t{});

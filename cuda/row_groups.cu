@@ -13,17 +13,6 @@ __device__ __forceinline__ const Feature& FeatureOfBag(const Layout& layout, con
                              [&](int64_t f) { return features[f].first_bag; })];
 }
 
-// The search starts where the id would be if the feature's bags were of one length.
-__device__ __forceinline__ int64_t BagOfId(const Batch& batch, const Feature& feature,
-                                           int64_t position) {
-  const auto start_of = [&](int64_t n) { return batch.offsets[feature.first_bag + n]; };
-  const float share = (static_cast<float>(position - start_of(0)) + 0.5f) /
-                      static_cast<float>(start_of(feature.bags) - start_of(0));
-  const auto guess = static_cast<int64_t>(share * static_cast<float>(feature.bags));
-  return feature.first_bag +
-         LastAtMostNear(Min(guess, feature.bags - 1), feature.bags, position, start_of);
-}
-
 // 1 over the count, for each bag of the batches that take a mean.
 __global__ void FindScales(Scope scope, const BatchStart* starts, float* scales) {
   const Batch batch = scope.layout.batches[blockIdx.y];
@@ -56,7 +45,9 @@ __global__ void Expand(Scope scope, const BatchStart* starts, const int64_t* fir
     }
     if (first_keys[feature.table] == first_keys[feature.table + 1]) return;
     pairs.keys[entry] = static_cast<Key>(first_keys[feature.table] + id);
-    const int64_t unit = batch.pooled() ? BagOfId(batch, feature, i) : i;
+    const auto start_of = [&](int64_t n) { return batch.offsets[feature.first_bag + n]; };
+    const int64_t unit =
+        batch.pooled() ? feature.first_bag + LastAtMost(feature.bags, i, start_of) : i;
     Source source;
     source.cotangent = batch.values + feature.ValueIndex(unit) * ElementBytes(batch.format);
     source.max_batch = batch.pooling == Pooling::kMax ? b : -1;

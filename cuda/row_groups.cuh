@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "cuda/scope.cuh"
-#include "cuda/search.cuh"
 
 namespace tbe::gpu {
 
@@ -37,19 +36,14 @@ struct RowGroups {
   }
 
   // How many entries, going from `i` in `direction` (1 or -1), have entry i's row. At least 1.
-  // All lanes of a warp call it with the same arguments.
-  __device__ __forceinline__ int64_t Reach(int64_t i, int direction) const {
+  __device__ int64_t Reach(int64_t i, int direction) const {
     const RowKey key = keys[i];
-    const auto differs = [&](int64_t distance) { return KeyAt(i + distance * direction) != key; };
-    // Sixteen near neighbours, then strides that grow fourfold, past any count.
-    const auto probe = [](int lane) {
-      return lane <= 16 ? int64_t{lane} : int64_t{16} << 2 * (lane - 16);
-    };
-    const int past = __ffs(__ballot_sync(kAllLanes, differs(probe(Lane())))) - 1;
-    const int64_t same = probe(past - 1);
-    return same + 1 + WarpLastAtMost(probe(past) - same, 0, [&](int64_t more) {
-             return differs(same + more);
-           });
+    int64_t same = 0, step = 1;
+    for (; KeyAt(i + (same + step) * direction) == key; step *= 2) same += step;
+    while ((step /= 2) > 0) {
+      if (KeyAt(i + (same + step) * direction) == key) same += step;
+    }
+    return same + 1;
   }
 };
 

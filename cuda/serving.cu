@@ -6,29 +6,22 @@
 namespace tbe::gpu {
 namespace {
 
-// Few lanes share a row, since each of them works out its scale.
-__host__ __device__ Team QuantizingTeam(int dim) { return Team((dim + 15) / 16); }
-
-// A team takes a row, V columns to a load, and each member makes whole words of its codes.
-template <class Source, class Codec, int V>
+// A team takes a row, and each member makes whole words of its codes.
+template <class Source, class Codec>
 __global__ void Quantize(Scope scope, Table from, Table to, bool half_scales,
                          const int32_t* first_row) {
   constexpr int kPerWord = 32 / Codec::kBits;
   const int words = CodeWords<Codec>(from.dim);
-  const Team team = QuantizingTeam(from.dim);
+  const Team team(words);
   const int64_t r = ThreadNumber() / kWarp * team.per_warp() + team.number();
   if (r >= from.rows) return;
-  const auto at = [&](int column) { return LoadFragment<Source, V>(from.Row(r), column); };
-  float low = INFINITY, high = -INFINITY, spoilt = 0.0f;
-#pragma unroll 4
-  for (int column = team.member() * V; column < from.dim; column += team.size() * V) {
-    const auto x = at(column);
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      low = Min(low, x[v]);
-      high = Max(high, x[v]);
-      spoilt += x[v] - x[v];  // Zero unless it is NaN or infinite.
-    }
+  const auto at = [&](int column) { return LoadFragment<Source, 1>(from.Row(r), column)[0]; };
+  float low = at(0), high = low, spoilt = 0.0f;
+  for (int column = team.member(); column < from.dim; column += team.size()) {
+    const float x = at(column);
+    low = Min(low, x);
+    high = Max(high, x);
+    spoilt += x - x;  // Zero unless x is NaN or infinite.
   }
   low = team.FromFirst(team.Fold(low, [](float a, float b) { return Min(a, b); }));
   high = team.FromFirst(team.Fold(high, [](float a, float b) { return Max(a, b); }));
@@ -38,12 +31,10 @@ __global__ void Quantize(Scope scope, Table from, Table to, bool half_scales,
   for (int w = team.member(); w < words; w += team.size()) {
     uint32_t word = 0;
 #pragma unroll
-    for (int i = 0; i < kPerWord; i += V) {
+    for (int i = 0; i < kPerWord; ++i) {
       if (w * kPerWord + i >= from.dim) break;
-      const auto x = at(w * kPerWord + i);
-#pragma unroll
-      for (int v = 0; v < V; ++v)
-        word |= Codec::template Code<1>((x[v] - fit.offset) * fit.factor) << (i + v) * Codec::kBits;
+      word |= Codec::template Code<1>((at(w * kPerWord + i) - fit.offset) * fit.factor)
+              << i * Codec::kBits;
     }
     out[w] = word;
   }
@@ -70,12 +61,9 @@ void Execute(const QuantizeCall& call, const Device& device) {
   VisitFormat(call.from.format, [&](auto source) {
     VisitQuantized(call.to.format, [&](auto codec) {
       using Codec = decltype(codec);
-      using Source = decltype(source);
-      const bool wide =
-          call.from.dim % 4 == 0 && IsAligned(call.from.data, PartAlignment<Source>(4));
-      const Grid grid{call.from.rows * QuantizingTeam(call.from.dim).size()};
-      Launch(device, wide ? Quantize<Source, Codec, 4> : Quantize<Source, Codec, 1>, grid, scope,
-             call.from, call.to, call.half_scales, call.first_row);
+      const Grid grid{call.from.rows * Team(CodeWords<Codec>(call.from.dim)).size()};
+      Launch(device, Quantize<decltype(source), Codec>, grid, scope, call.from, call.to,
+             call.half_scales, call.first_row);
     });
   });
   Finish(device, call, scope);

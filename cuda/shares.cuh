@@ -68,14 +68,14 @@ struct SharePlan {
 
   // The most columns that every aligned load of the table's rows can take.
   static int WidthOf(const Table& table) {
-    return VisitRowFormat(table.format, [&](auto codec) {
-      using Codec = decltype(codec);
-      for (const int width : {WidestPart<Codec>(), 4}) {
-        if (table.dim % width == 0 && IsAligned(table.data, PartAlignment<Codec>(width)))
-          return width;
-      }
-      return 1;
-    });
+    const int widest =
+        VisitRowFormat(table.format, [](auto codec) { return WidestPart<decltype(codec)>(); });
+    for (int width = widest; width >= 4; width /= 2) {
+      const bool aligned =
+          IsQuantized(table.format) || IsAligned(table.data, width * ElementBytes(table.format));
+      if (table.dim % width == 0 && aligned) return width;
+    }
+    return 1;
   }
 
   // Calls fn(codec, integral_constant<width>, grid, shares) for each launch.

@@ -1,6 +1,6 @@
 // The optimizer step: a sink for Drain that runs the maths of xla_ffi/common/optimizers.h.
-#include "cuda/drain.cuh"
 #include "cuda/ops.h"
+#include "cuda/row_sums.cuh"
 #include "cuda/steps.cuh"
 
 namespace tbe::gpu {
@@ -104,7 +104,7 @@ class Row {
   const Rounding rounding_;
 };
 
-// The optimizer and the row format are chosen at run time. The branches are uniform
+// The optimizer and the row format are chosen at run time, row by row. The branches are uniform
 // across a warp, and one kernel then serves every mix of tables.
 struct UpdateSink {
   Scope scope;
@@ -117,35 +117,36 @@ struct UpdateSink {
   }
 
   // The row and its state travel while its gradient is summed.
-  __device__ __forceinline__ void Prefetch(int t, int64_t row) const {
-    const Table& table = scope.layout.tables[t];
-    gpu::Prefetch(table.Row(row), static_cast<int>(table.row_bytes));
-#pragma unroll
-    for (int s = 0; s < kMaxSlots; ++s)
-      gpu::Prefetch(training[t].SlotRow(s, row), training[t].slot_widths[s] * sizeof(float));
-  }
-
   template <int V>
-  __device__ __forceinline__ void Take(const RowGradients<V>& rows) const {
-    VisitFormat(scope.layout.tables[rows.table].format, [&](auto codec) {
-      Visit(Optimizers{}, training[rows.table].kind,
-            [&](auto kind) { Update<decltype(codec), decltype(kind)>(rows); });
+  __device__ __forceinline__ void Prefetch(const RowGradient<V>& gradient) const {
+    const Table& table = scope.layout.tables[gradient.table];
+    const Training& how = training[gradient.table];
+    gradient.EachColumn([&](int column) {
+      gpu::Prefetch(table.Row(gradient.row) + column * ElementBytes(table.format));
+#pragma unroll
+      for (int s = 0; s < kMaxSlots; ++s) {
+        if (column < how.slot_widths[s]) gpu::Prefetch(how.SlotRow(s, gradient.row) + column);
+      }
     });
   }
 
-  template <class Codec, class Optimizer, int V>
-  __device__ __forceinline__ void Update(const RowGradients<V>& rows) const {
-    const Table table = scope.layout.tables[rows.table];
-    const Training how = training[rows.table];
-    const Step& step = steps[rows.table];
-    rows.Each([&](const RowGradient<V>& gradient) {
-      const float squares = gradient.Squares();
-      if (IsFinite(squares)) {
-        Row<Codec, Optimizer, V> row(gradient, squares, table, how, step.noise_stream);
+  template <int V>
+  __device__ __forceinline__ void Take(const RowGradient<V>& gradient) const {
+    const float squares = gradient.Squares();
+    if (!IsFinite(squares)) {
+      if (gradient.team.member() == 0)
+        scope.Report(MakeFault(FaultKind::kGradient, gradient.table, gradient.row));
+      return;
+    }
+    const Table& table = scope.layout.tables[gradient.table];
+    const Training& how = training[gradient.table];
+    const Step step = steps[gradient.table];
+    VisitFormat(table.format, [&](auto codec) {
+      Visit(Optimizers{}, how.kind, [&](auto kind) {
+        using Optimizer = decltype(kind);
+        Row<decltype(codec), Optimizer, V> row(gradient, squares, table, how, step.noise_stream);
         Read<Optimizer>(&step.settings).Update(row);
-      } else if (gradient.team.member() == 0) {
-        scope.Report(MakeFault(FaultKind::kGradient, rows.table, gradient.row));
-      }
+      });
     });
   }
 };

@@ -113,7 +113,6 @@ inline unsigned long long atomicMin(unsigned long long* address, unsigned long l
 }
 
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline void __threadfence_system() { __sync_synchronize(); }
 inline void __syncthreads() { shim::Barrier(); }
 inline void __syncwarp() { shim::Exchange(~0u, 0); }
