@@ -32,10 +32,13 @@ find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_directory}/cmake" NO_DEF
 # Include paths and flags for all of our own code.
 add_library(tbe_options INTERFACE)
 target_include_directories(tbe_options INTERFACE "${PROJECT_SOURCE_DIR}")
-target_include_directories(tbe_options SYSTEM INTERFACE "${jaxlib_directory}/include")
 target_link_libraries(tbe_options INTERFACE Threads::Threads)
 target_compile_options(tbe_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>"
                        "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAX_TBE_WERROR}>>:-Werror>")
+
+# For the modules alone, so that the kernels need no rebuilding for another Python or jaxlib.
+add_library(xla_headers INTERFACE)
+target_include_directories(xla_headers SYSTEM INTERFACE "${jaxlib_directory}/include")
 
 include(cuda/detect.cmake)
 add_subdirectory(xla_ffi)

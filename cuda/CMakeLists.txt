@@ -1,7 +1,7 @@
 include(sources.cmake)
 
 nanobind_add_module(_jax_tbe_cuda NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE module.cc ${tbe_cuda_sources})
-target_link_libraries(_jax_tbe_cuda PRIVATE tbe_common)
+target_link_libraries(_jax_tbe_cuda PRIVATE tbe_common xla_headers)
 target_include_directories(_jax_tbe_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # With the runtime linked in, the module needs only the driver, and loads even without one.
 set_target_properties(_jax_tbe_cuda PROPERTIES

@@ -5,7 +5,7 @@ nanobind_add_module(_jax_tbe_cpu NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRI
   cpu/backward.cc cpu/dispatch.cc cpu/forward.cc cpu/memory.cc cpu/module.cc cpu/pieces.cc cpu/pruned.cc
   cpu/row_groups.cc cpu/row_sums.cc cpu/row_terms.cc cpu/move.cc cpu/serving.cc cpu/sort.cc
   cpu/strips.cc cpu/table_ids.cc cpu/threads.cc)
-target_link_libraries(_jax_tbe_cpu PRIVATE tbe_common)
+target_link_libraries(_jax_tbe_cpu PRIVATE tbe_common xla_headers)
 set_source_files_properties(cpu/module.cc PROPERTIES COMPILE_DEFINITIONS
   "TBE_CUDA_ABSENCE=\"${tbe_cuda_absence}\"")
 install(TARGETS _jax_tbe_cpu LIBRARY DESTINATION .)

@@ -9,5 +9,5 @@ set_source_files_properties(fibers.cc PROPERTIES COMPILE_OPTIONS -fcf-protection
 nanobind_add_module(_jax_tbe_cuda_shim NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE
   fibers.cc module.cc ${tbe_cuda_sources})
 target_include_directories(_jax_tbe_cuda_shim PRIVATE include)
-target_link_libraries(_jax_tbe_cuda_shim PRIVATE tbe_common)
+target_link_libraries(_jax_tbe_cuda_shim PRIVATE tbe_common xla_headers)
 target_link_options(_jax_tbe_cuda_shim PRIVATE ${sanitizers})
