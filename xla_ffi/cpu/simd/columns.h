@@ -118,7 +118,8 @@ TBE_INLINE auto WithVectors(int vectors, Fn&& fn) {
 
 // Returns fn(Int<N>, Int<K>) for blocks of K vectors of N lanes that cover `dim` columns in the
 // fewest passes. dim is at least N, and more than (K - 1) * N.
-// Quantized rows are at least 4 wide, and leave more registers free for decoding.
+// Quantized rows are at least 4 wide, and leave more registers free for decoding: only AVX-512 has
+// enough beside 16 sums.
 template <bool kQuantized, class Fn>
 TBE_INLINE auto WithBlock(int dim, Fn&& fn) {
   if constexpr (!kQuantized) {
@@ -130,10 +131,11 @@ TBE_INLINE auto WithBlock(int dim, Fn&& fn) {
     if (dim < kLanes) return WithVectors<4, 1, 2, 3, 4>((dim + 3) / 4, fn);
   }
   const int vectors = (dim + kLanes - 1) / kLanes;
-  const int most = vectors % 16 == 0 ? 16 : kQuantized ? 8 : 13;
+  constexpr int kMost = kQuantized && kLanes < 16 ? 8 : 16;
+  const int most = vectors % 16 == 0 ? kMost : kQuantized ? 8 : 13;
   const int passes = (vectors + most - 1) / most, each = (vectors + passes - 1) / passes;
   if constexpr (kQuantized) {
-    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 16>(each, fn);
+    return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, kMost>(each, fn);
   } else {
     return WithVectors<kLanes, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16>(each, fn);
   }
