@@ -90,9 +90,8 @@ def test_older_instruction_sets_pass_too(name):
     )
     topics = "lookup", "gradients", "optimizers", "quantized", "reorder"
     files = [f"tests/test_{topic}.py" for topic in topics]
-    cases.run_python(
-        "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen, JAX_TBE_ISA=name
-    )
+    arguments = "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", chosen
+    cases.run_python(*arguments, JAX_TBE_ISA=name, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 
 
 @pytest.mark.subprocess
